@@ -1,0 +1,1 @@
+name: nemo_gym

@@ -1,0 +1,1 @@
+"""OpenAI chat completions in front of any engine."""

@@ -1,0 +1,48 @@
+"""The four seams. The loop knows back ends through these alone."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Protocol
+
+from nemo_rl.types import Floats, Generation, GenerationRequest, MicroBatch, Outcome, Rollout, UpdateResult
+
+
+class Policy(Protocol):
+    """The model under training, however many ranks hold it."""
+
+    @property
+    def num_shares(self) -> int:
+        """Data-parallel ranks. Micro-batch i goes to share `i % num_shares`, and each share gets equally many."""
+
+    async def logprobs(self, batches: Sequence[MicroBatch], *, reference: bool = False) -> list[Floats]:
+        """The logprob of every target, under the current weights or the reference model."""
+
+    async def update(self, batches: Sequence[MicroBatch], lr: float) -> UpdateResult:
+        """One whole optimizer step."""
+
+    async def save(self, folder: Path) -> None:
+        """Write `model/` and `optimizer/` under `folder`."""
+
+
+class Engine(Protocol):
+    async def generate(self, request: GenerationRequest) -> Generation:
+        """Sample a reply. Cancelling the call aborts it."""
+
+
+class WeightSync(Protocol):
+    def training(self) -> AbstractAsyncContextManager[None]:
+        """The policy may be used only inside this: where both do not fit, the engines sleep meanwhile."""
+
+    async def publish(self, version: int) -> None:
+        """Give every engine the policy's weights. Called inside `training`."""
+
+
+class Environment(Protocol):
+    async def start(self) -> None: ...
+
+    async def run(self, rollout: Rollout) -> Outcome:
+        """Play one rollout from a fresh start, or raise `RolloutError`."""
+
+    async def close(self) -> None:
+        """Release everything, even after a `start` that failed or was cancelled."""

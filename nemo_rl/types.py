@@ -1,0 +1,153 @@
+"""The records that pass between the stages of a step."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+type Ints = NDArray[np.int64]
+type Floats = NDArray[np.float32]
+type Json = dict[str, Any]
+type Status = Literal["ok", "truncated", "failed", "filtered"]
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on every part, so that no two samples share randomness."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: int  # index among the data's rows
+    data: Json  # the row as it was written
+    params: Json  # what to ask, as Responses API parameters: `input`, and perhaps `tools`
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One attempt at one sample of a prompt."""
+
+    prompt: Prompt
+    group: int  # the rollouts of a group share an engine replica
+    seed: int
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    prompt_ids: list[int]
+    max_tokens: int
+    seed: int
+    group: int = 0
+
+
+@dataclass(frozen=True)
+class Generation:
+    token_ids: list[int]  # with the stop token, if one was sampled
+    logprobs: list[float]  # under the distribution that was sampled from
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One call of the model."""
+
+    prompt_ids: list[int]
+    generation: Generation
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What an environment reports of a rollout."""
+
+    turns: list[Turn]
+    reward: float
+    truncated: bool = False
+    masked: bool = False  # the environment asks that this sample not be trained
+    agent: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """One context, and the tokens that were sampled in it. The three arrays are equally long."""
+
+    token_ids: Ints
+    sampled: NDArray[np.bool_]
+    logprobs: Floats  # the sampler's; 0 where not sampled
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    status: Status
+    segments: tuple[Segment, ...] = ()
+    reward: float | None = None  # after scaling and shaping
+    env_reward: float | None = None  # as the environment gave it
+    advantage: float | None = None  # None: not part of the loss
+    turns: int = 0
+    agent: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def usable(self) -> bool:
+        return self.status in ("ok", "truncated")
+
+    @property
+    def num_sampled(self) -> int:
+        return sum(int(np.count_nonzero(segment.sampled)) for segment in self.segments)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    id: int  # how many rows were dealt before this one
+    row: int
+    version: int  # the steps trained when it started
+    episodes: tuple[Episode, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """T packed tokens in S spans, and N targets from E episodes.
+
+    A span attends to itself causally, and to the whole of its prefix span if it has one.
+    """
+
+    token_ids: Ints  # [T]
+    positions: Ints  # [T]
+    span_lengths: Ints  # [S]
+    span_prefixes: Ints  # [S] the index of an earlier span, or -1
+    sources: Ints  # [N] the token whose hidden state predicts each target
+    targets: Ints  # [N] token ids
+    episodes: Ints  # [N] from 0 to E-1
+    advantages: Floats  # [N]
+    weights: Floats  # [N] each target's share of the update's loss
+    gen_logprobs: Floats  # [N] the sampler's
+    prev_logprobs: Floats | None = None  # [N] the trainer's before this step; None if it has not moved since
+    ref_logprobs: Floats | None = None  # [N] the reference model's
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    sums: Mapping[str, float]  # the loss, and diagnostics summed over targets
+    grad_norm: float  # before clipping; if it is not finite, the weights were left alone
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What the driver knows of the model without loading its weights."""
+
+    path: str  # a local folder
+    vocab_size: int
+    stop_token_ids: tuple[int, ...]
+    weight_shapes: Mapping[str, tuple[int, ...]]  # by Hugging Face name; tied weights once
+    plain_reason: str | None  # why sequences cannot share a prompt, if they cannot
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    kv_size: int  # key width per layer, over all its heads
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(int(np.prod(shape)) for shape in self.weight_shapes.values())
