@@ -283,7 +283,7 @@ class Policy(Section):
 
 class Source(Section):
     data_path: str | list[str] | None = None
-    """A data file, or several."""
+    """A data file, a folder, a pattern or `hf://datasets/OWNER/NAME/PATH`; or a list of them."""
 
 
 class RowFormat(Section):
