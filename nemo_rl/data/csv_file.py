@@ -30,7 +30,7 @@ def read_csv(path: Path, prompt_columns: Sequence[str]) -> Iterator[tuple[str, J
 
         def lines() -> Iterator[str]:
             nonlocal size
-            for text in islice(_lines(file), header_line, None):
+            for text in islice(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), header_line, None):
                 if (size := size + len(text)) > MAX_ROW_BYTES:
                     raise ValueError(f"{TOO_LARGE}, or a quote in it is never closed")
                 yield text
@@ -57,16 +57,12 @@ def decode_cell(name: str, cell: str) -> Any:
         raise ValueError(TOO_DEEP) from None
 
 
-def _lines(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.readline(MAX_ROW_BYTES + 1), "")
-
-
 def _find_header(path: Path, file: TextIO, wanted: list[str]) -> tuple[int, str, list[str], bool]:
     """The first line that names a prompt column: its number, separator and cells, and whether spaces pad them."""
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     found, first = [], ""
-    for line, text in enumerate(islice(_lines(file), _HEADER_LINES), 1):
-        text, first = text[: 2**16], first or text.strip()[:200]
+    for line, text in enumerate(file.read(2**18).split("\n")[:_HEADER_LINES], 1):
+        first = first or text.strip()[:200]
         for separator in separators:
             cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
             if any(cell.strip().lower() in wanted for cell in cells):
@@ -83,8 +79,8 @@ def _find_header(path: Path, file: TextIO, wanted: list[str]) -> tuple[int, str,
 
 
 def _row(names: list[str], cells: list[str], wanted: list[str], separator: str) -> Json:
-    if any(names[len(cells) :]):
-        raise ValueError(f"the row ends before its column {next(filter(None, names[len(cells) :]))!r}")
+    if missing := next(filter(None, names[len(cells) :]), None):
+        raise ValueError(f"the row {separator.join(cells)[:40]!r} ends before its column {missing!r}")
     pairs = []
     for number, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
         if name in wanted and cell.strip("\ufeff ").lower() == name:

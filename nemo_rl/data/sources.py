@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 from pathlib import Path
 from urllib.parse import unquote
@@ -22,7 +23,8 @@ def find_files(key: str, source: str) -> list[Path]:
         elif path.exists():
             files = [path]
         else:
-            files = sorted(root / name for name in glob.glob(str(Path(pattern).expanduser()), root_dir=root))
+            names = glob.glob(os.path.expanduser(pattern), root_dir=root, recursive=True)
+            files = [root / name for name in sorted(names)]
         if not files:
             raise ValueError(f"{path} is not a file, and matches none. A dataset on the Hub is named {_HUB_FORM}")
         for file in files:
@@ -63,10 +65,9 @@ def _download(source: str) -> tuple[Path, str]:
     if not match:
         raise ValueError(f"{source} must be {_HUB_FORM}, where PATH is such as data/train-*.parquet")
     name, revision, pattern = match.groups()
+    wanted = [pattern.replace("**/", "*"), f"{pattern}/*"]  # the Hub's client has no `**`; its `*` crosses folders
     try:
-        root = snapshot_download(
-            name, repo_type="dataset", revision=revision and unquote(revision), allow_patterns=[pattern, f"{pattern}/*"]
-        )
+        root = snapshot_download(name, repo_type="dataset", revision=unquote(revision or "main"), allow_patterns=wanted)
     except Exception as error:  # its HTTP client's errors share no base class with its own
         raise ValueError(f"cannot download {source}: {error}") from None
     return Path(root), pattern
