@@ -9,11 +9,7 @@ from nemo_rl.types import Floats, Generation, GenerationRequest, MicroBatch, Out
 
 
 class Policy(Protocol):
-    """The model under training, however many ranks hold it."""
-
-    @property
-    def num_shares(self) -> int:
-        """Data-parallel ranks. Micro-batch i goes to share `i % num_shares`, and each share gets equally many."""
+    """The model under training, however many ranks hold it. Micro-batches are dealt to them in turn."""
 
     async def logprobs(self, batches: Sequence[MicroBatch], *, reference: bool = False) -> list[Floats]:
         """The logprob of every target, under the current weights or the reference model."""
@@ -26,6 +22,10 @@ class Policy(Protocol):
 
 
 class Engine(Protocol):
+    @property
+    def idle_seconds(self) -> float:
+        """How long, in all, it has had no request."""
+
     async def generate(self, request: GenerationRequest) -> Generation:
         """Sample a reply. Cancelling the call aborts it."""
 

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl.config.schema import Config
+
 type Ints = NDArray[np.int64]
 type Floats = NDArray[np.float32]
 type Json = dict[str, Any]
@@ -132,6 +134,7 @@ class MicroBatch:
 class UpdateResult:
     sums: Mapping[str, float]  # the loss, and diagnostics summed over targets
     grad_norm: float  # before clipping; if it is not finite, the weights were left alone
+    peak_bytes: int = 0  # of GPU memory, on any one rank
 
 
 @dataclass(frozen=True)
@@ -139,11 +142,13 @@ class ModelInfo:
     """What the driver knows of the model without loading its weights."""
 
     path: str  # a local folder
+    fingerprint: str  # of its weight files
+    family: str  # Hugging Face's `model_type`
     vocab_size: int
     stop_token_ids: tuple[int, ...]
     weight_shapes: Mapping[str, tuple[int, ...]]  # by Hugging Face name; tied weights once
     plain_reason: str | None  # why sequences cannot share a prompt, if they cannot
-    num_layers: int
+    windows: tuple[int | None, ...]  # each layer's sliding window, if it has one within the context
     hidden_size: int
     intermediate_size: int
     kv_size: int  # key width per layer, over all its heads
@@ -151,3 +156,30 @@ class ModelInfo:
     @property
     def num_parameters(self) -> int:
         return sum(int(np.prod(shape)) for shape in self.weight_shapes.values())
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """What a training rank is told."""
+
+    config: Config
+    model: ModelInfo
+    device: str
+    precision: str
+    rank: int = 0
+    world_size: int = 1
+    memory_bytes: int | None = None  # a cap on its GPU memory
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """What an engine replica is told."""
+
+    config: Config
+    model: ModelInfo
+    device: str
+    precision: str
+    max_sequences: int = 64
+    kv_bytes: int = 0
+    memory_share: float = 0.0  # of its GPU
+    sleeps: bool = False

@@ -67,7 +67,9 @@ def _compose(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     defaults = OmegaConf.to_container(body.pop("defaults", None) or OmegaConf.create(["grpo"]))  # type: ignore[arg-type]
     assert isinstance(defaults, list)
     if "_self_" not in defaults:  # Hydra wants `override` entries last.
-        tail = [entry for entry in defaults if isinstance(entry, dict) and any(k.startswith("override ") for k in entry)]
+        tail = [
+            entry for entry in defaults if isinstance(entry, dict) and any(k.startswith("override ") for k in entry)
+        ]
         defaults = [entry for entry in defaults if entry not in tail] + ["_self_", *tail]
     store = ConfigStore.instance()
     store.store("_schema", Config().model_dump(mode="json"))

@@ -345,6 +345,15 @@ class Checkpointing(Section):
     """What ranks them, as `val:NAME` or `train:NAME`. Among those that lack it, newer is better."""
     higher_is_better: bool = True
     """The direction of that metric."""
+    checkpoint_must_save_by: str | None = Field(None, pattern=r"^\d+:\d+:\d+:\d+$")
+    """Save and end this long after the start, as `DD:HH:MM:SS`."""
+
+    @property
+    def must_save_after_s(self) -> int | None:
+        if self.checkpoint_must_save_by is None:
+            return None
+        days, hours, minutes, seconds = map(int, self.checkpoint_must_save_by.split(":"))
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 class Wandb(Section):

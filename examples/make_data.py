@@ -1,0 +1,34 @@
+"""Writes the files in `examples/data/`. No validation problem is among the training problems."""
+
+import json
+import random
+from pathlib import Path
+
+
+def largest(numbers: tuple[int, ...]) -> dict[str, object]:
+    """For Gym's `mcqa` server, which takes the reply's last number as its choice; `answer` is for `env=python`."""
+    first, second, third = numbers
+    return {
+        "prompt": f"Which is the largest: {first}, {second} or {third}?",
+        "answer": max(numbers),
+        "options": [{letter: str(number)} for letter, number in zip("ABC", numbers, strict=True)],
+        "expected_answer": "ABC"[numbers.index(max(numbers))],
+        "template_metadata": {"output_regex": r"(\d+)"},
+    }
+
+
+def write(name: str, rows: list[dict[str, object]]) -> None:
+    lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+    (Path(__file__).parent / "data" / f"{name}.jsonl").write_text("".join(lines))
+
+
+def main() -> None:
+    draw = random.Random(0)
+    triples = [tuple(draw.sample(range(10, 100), 3)) for _ in range(700)]
+    distinct = list({frozenset(triple): triple for triple in triples}.values())
+    write("largest_validation", [largest(triple) for triple in distinct[:128]])
+    write("largest_train", [largest(triple) for triple in distinct[128:640]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""The whole family of losses, written once for every back end. docs/algorithms.md has the formulas.
+
+Only trained tokens get here, so there are no masks; and each carries its share of the update's one denominator, so
+the losses of micro-batches and ranks simply add up.
+"""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nemo_rl.config.schema import Loss
+from nemo_rl.types import MicroBatch
+
+
+def policy_loss(cur: Tensor, batch: MicroBatch, config: Loss) -> tuple[Tensor, dict[str, Tensor]]:
+    """`cur` [N] holds the targets' logprobs. Returns the loss, and sums for the log."""
+
+    def tensor(array: NDArray[Any]) -> Tensor:
+        return torch.tensor(array).to(cur.device, non_blocking=True)
+
+    gen, weights, episodes = tensor(batch.gen_logprobs), tensor(batch.weights), tensor(batch.episodes)
+    prev = cur.detach() if batch.prev_logprobs is None else tensor(batch.prev_logprobs)
+
+    change = cur - prev
+    ratio = (_episode_mean(change, episodes) if config.sequence_level_importance_ratios else change).exp()
+    clamped = ratio.clamp(1 - config.ratio_clip_min, 1 + config.ratio_clip_max)
+    correction = _correction(prev - gen, episodes, config)
+    loss = (weights * correction * _surrogate(cur, ratio, clamped, tensor(batch.advantages), config)).sum()
+
+    kl = torch.zeros_like(loss)
+    if config.reference_policy_kl_penalty:
+        assert batch.ref_logprobs is not None
+        kl = (weights * _kl(cur, tensor(batch.ref_logprobs), gen, config)).sum()
+        loss = loss + config.reference_policy_kl_penalty * kl
+
+    with torch.no_grad():
+        terms = {
+            "loss": loss,
+            "kl_penalty": kl,
+            "probs_ratio": ratio,
+            "probs_ratio_clamped": clamped,
+            "sampling_importance_ratio": correction,
+            "token_mult_prob_error": (gen - prev).abs().double().exp(),
+            "gen_kl_error": _estimate(prev - gen, config),
+            "policy_kl_error": _estimate(gen - prev, config),
+            "approx_entropy": -(cur - gen).exp() * cur,
+        }
+        return loss, {name: term.sum(dtype=torch.float64) for name, term in terms.items()}
+
+
+def _surrogate(cur: Tensor, ratio: Tensor, clamped: Tensor, advantage: Tensor, config: Loss) -> Tensor:
+    if config.disable_ppo_ratio:
+        return -advantage * cur
+    if config.use_cispo:
+        return -advantage * clamped.detach() * cur
+    loss = torch.maximum(-advantage * ratio, -advantage * clamped)
+    if config.ratio_clip_c is None:
+        return loss
+    return torch.where(advantage < 0, torch.minimum(loss, -advantage * config.ratio_clip_c), loss)
+
+
+def _correction(gap: Tensor, episodes: Tensor, config: Loss) -> Tensor:
+    """Importance weights for having sampled from other weights than the trainer's. `gap` is trainer less sampler."""
+    if not config.use_importance_sampling_correction:
+        return torch.ones_like(gap)
+    weight = (_episode_sum(gap, episodes) if config.sequence_level_importance_ratios else gap).exp()
+    weight = weight.nan_to_num(nan=0.0, posinf=0.0)
+    low, high = config.truncated_importance_sampling_ratio_min or 0.0, config.truncated_importance_sampling_ratio
+    kind = config.truncated_importance_sampling_type
+    if kind is None or high is None:
+        return weight
+    if kind == "tis":
+        return weight.clamp(low, high)
+    judged = weight if kind == "icepop" else _episode_mean(gap, episodes).exp()
+    return torch.where((low <= judged) & (judged <= high), weight, 0.0)
+
+
+def _kl(cur: Tensor, ref: Tensor, gen: Tensor, config: Loss) -> Tensor:
+    # The tokens were sampled from the policy, so the KL's gradient has a term for their probability: `weight` is 1
+    # in value, but carries it.
+    weight = (cur - (gen if config.use_on_policy_kl_approximation else cur.detach())).exp()
+    gap = ref - cur
+    if bound := config.kl_input_clamp_value:
+        weight = torch.where(gap.abs() > bound, weight.detach(), weight)
+        gap = gap.clamp(-bound, bound)
+    kl = weight * _estimate(gap, config)
+    return kl.clamp(-bound, bound) if (bound := config.kl_output_clamp_value) else kl
+
+
+def _estimate(gap: Tensor, config: Loss) -> Tensor:
+    if config.reference_policy_kl_type == "k1":
+        return -gap
+    return gap.square() / 2 if config.reference_policy_kl_type == "k2" else gap.expm1() - gap
+
+
+def _episode_sum(values: Tensor, episodes: Tensor) -> Tensor:
+    """For each token, the sum over its episode."""
+    return torch.zeros_like(values).index_add(0, episodes, values)[episodes]
+
+
+def _episode_mean(values: Tensor, episodes: Tensor) -> Tensor:
+    return _episode_sum(values, episodes) / _episode_sum(torch.ones_like(values), episodes)

@@ -1,0 +1,127 @@
+"""vLLM's `AsyncLLM` as an engine. Its own HTTP server and tokenizer play no part."""
+
+import pickle
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import SamplingParams
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.inputs.engine import tokens_input
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from nemo_rl.runtime.transport import Link, Manifest, Receiver
+from nemo_rl.types import EngineSpec, Generation, GenerationRequest
+
+
+def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
+    policy = spec.config.policy
+    return AsyncEngineArgs(
+        model=spec.model.path,
+        dtype=spec.precision,
+        trust_remote_code=policy.trust_remote_code,
+        skip_tokenizer_init=True,
+        generation_config="vllm",  # never the model's own sampling defaults
+        logprobs_mode="processed_logprobs",  # the default ignores temperature, top-p and top-k
+        max_model_len=policy.max_total_sequence_length,
+        max_num_seqs=spec.max_sequences,
+        max_num_batched_tokens=max(16384, spec.max_sequences),
+        gpu_memory_utilization=spec.memory_share,
+        kv_cache_memory_bytes=spec.kv_bytes,  # Measuring would count the neighbours' memory as its own.
+        enable_prefix_caching=True,
+        enable_sleep_mode=spec.sleeps,
+        enforce_eager=policy.generation.vllm_cfg.enforce_eager,
+        worker_extension_cls=f"{__name__}.WeightLoader",
+        disable_log_stats=True,
+    )
+
+
+def sampling_params(spec: EngineSpec, request: GenerationRequest) -> SamplingParams:
+    sampling = spec.config.policy.generation
+    return SamplingParams(
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k or 0,
+        max_tokens=request.max_tokens,
+        seed=request.seed,
+        stop_token_ids=list(spec.model.stop_token_ids),
+        ignore_eos=True,  # Only our list ends a reply.
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec, self._ids = spec, count()
+        self._version, self._running, self._paused = -1, 0, False
+        self._asleep: set[str] = set()
+
+    async def load(self) -> None:
+        self._llm = AsyncLLM.from_engine_args(engine_args(self._spec))
+
+    async def generate(self, request: GenerationRequest) -> Generation:
+        # The salt keeps a new request from finding a prefix that older weights computed.
+        prompt = tokens_input(request.prompt_ids, cache_salt=f"version {self._version}")
+        self._running += 1
+        try:
+            stream = self._llm.generate(prompt, sampling_params(self._spec, request), str(next(self._ids)))
+            [output] = [each async for each in stream][-1].outputs
+        finally:
+            self._running -= 1
+        if output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with {output.finish_reason}")
+        tokens = list(output.token_ids)
+        return Generation(tokens, [entry[token].logprob for token, entry in zip(tokens, output.logprobs, strict=True)])
+
+    async def connect(self, link: Link) -> None:
+        await self._llm.collective_rpc("connect_weights", args=(pickle.dumps(link),))
+
+    async def begin_update(self) -> None:
+        self._paused = self._running > 0
+        if self._paused:  # The default mode would abort them.
+            recompute = self._spec.config.grpo.async_grpo.recompute_kv_cache_after_weight_updates
+            await self._llm.pause_generation(mode="keep", clear_cache=recompute)
+
+    async def load_bucket(self, manifest: Manifest) -> None:
+        await self._llm.collective_rpc("load_bucket", args=(manifest,))
+
+    async def finish_update(self, version: int) -> None:
+        if missing := sorted({name for names in await self._llm.collective_rpc("take_missing") for name in names}):
+            raise RuntimeError(f"the weight update left out {', '.join(missing[:5])}")
+        self._version = version
+        if self._paused:
+            await self._llm.resume_generation()
+
+    async def sleep(self) -> None:
+        await self._llm.sleep(level=1)
+        self._asleep = {"weights", "kv_cache"}
+
+    async def wake(self, weights_only: bool) -> None:
+        if parts := self._asleep & {"weights"} if weights_only else self._asleep:
+            await self._llm.wake_up(sorted(parts))
+            self._asleep = self._asleep - parts
+
+
+class WeightLoader:
+    """vLLM mixes this into its worker, in the process that holds the model."""
+
+    device: torch.device
+    get_model: Any
+
+    def connect_weights(self, link: bytes) -> None:
+        self._weight_receiver = Receiver(pickle.loads(link), self.device)
+        self._weights_loaded: set[str] = set()
+
+    def load_bucket(self, manifest: Manifest) -> None:
+        def load(tensors: list[tuple[str, Tensor]]) -> None:
+            self._weights_loaded |= self.get_model().load_weights(tensors)
+
+        self._weight_receiver.receive(manifest, load)
+
+    def take_missing(self) -> list[str]:
+        loaded, self._weights_loaded = self._weights_loaded, set()
+        return [name for name, _ in self.get_model().named_parameters() if name not in loaded]

@@ -1,0 +1,148 @@
+"""Gym's servers as our own children.
+
+Gym's launcher is not used: it puts the whole config, keys included, on command lines, and serves it to anyone.
+"""
+
+import asyncio
+import json
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nemo_rl.concurrency import together
+from nemo_rl.config.schema import NemoGym
+from nemo_rl.environments.gym_venv import gym_venv
+from nemo_rl.errors import ComponentError, InputError
+from nemo_rl.runtime.children import Child, Children
+from nemo_rl.runtime.local_ray import CLIENT_ENV, LocalRay
+from nemo_rl.runtime.venvs import ensure_venv
+from nemo_rl.types import Json
+
+log = logging.getLogger(__name__)
+
+_MAX_RESTARTS = 5  # of one server, with no rollout succeeding in between
+_PORT_ATTEMPTS = 4
+
+
+@dataclass
+class _Server:
+    name: str
+    kind: str
+    folder: str
+    entrypoint: str
+    host: str
+    port: int
+    needs: list[str]
+    child: Child | None = None
+    restarts: int = 0
+
+
+class GymServers:
+    def __init__(self, config: NemoGym, policy: Json, children: Children) -> None:
+        """`policy` holds Gym's own keys for where the model is served."""
+        self._config, self._policy, self._children = config, policy, children
+        self._root = Path(config.root).absolute()
+        self._spec = None if config.venv else gym_venv(config.version)
+        # The working directory must never be on Gym's path: it may have a folder called `nemo_gym`.
+        paths = [
+            p for p in children.env.get("PYTHONPATH", "").split(os.pathsep) if p and not Path(p, "nemo_gym").exists()
+        ]
+        self._env = {**children.env, **CLIENT_ENV, "WANDB_MODE": "disabled"}
+        self._env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+        self._ray = LocalRay("gym ray", children, self._env)
+        self._servers: list[_Server] = []
+        self._repair = asyncio.Lock()
+        self.epoch = 0  # counts restarts
+
+    async def start(self) -> dict[str, str]:
+        """Returns each agent's URL."""
+        if self._spec:
+            self._python = await ensure_venv(self._spec, "gym", self._children)
+        else:
+            self._python = Path(self._config.venv or "", "bin", "python").expanduser().absolute()
+            if not self._python.exists():
+                raise InputError(f"env.nemo_gym.venv: there is no {self._python}")
+        # Without a cluster to join, every server would start a Ray of its own, unguarded.
+        cpus = os.cpu_count() or 1
+        self._address, _ = await together(self._ray.start(cpus, 0, 2**28, self._python), self._resolve())
+        for attempt in range(_PORT_ATTEMPTS, 0, -1):
+            try:
+                await together(*map(self._launch, self._servers))
+                break
+            except ComponentError as error:
+                # Gym picks ports some seconds before its servers bind them, and another run may get there first.
+                if attempt == 1 or "address already in use" not in str(error).lower():
+                    raise
+                await self._stop_servers()
+                await self._resolve()
+        return {s.name: f"http://{s.host}:{s.port}" for s in self._servers if s.kind == "responses_api_agents"}
+
+    @property
+    def healthy(self) -> bool:
+        return not self._repair.locked() and all(server.child and server.child.alive for server in self._servers)
+
+    async def repair(self) -> None:
+        """Restart whichever servers have died."""
+        async with self._repair:
+            for server in self._servers:
+                assert server.child
+                if not server.child.alive:
+                    self.epoch, server.restarts = self.epoch + 1, server.restarts + 1
+                    if server.restarts > _MAX_RESTARTS:
+                        raise server.child.failure(f"died {server.restarts} times running")
+                    log.warning("%s died, and is started again.", server.child.name)
+                    await self._launch(server)
+
+    def note_success(self) -> None:
+        for server in self._servers:
+            server.restarts = 0
+
+    async def close(self) -> None:
+        await asyncio.gather(self._stop_servers(), self._ray.close())
+
+    async def _stop_servers(self) -> None:
+        await asyncio.gather(*(server.child.stop() for server in self._servers if server.child))
+
+    async def _resolve(self) -> None:
+        initial = {"config_paths": self._config.config_paths, **self._config.overrides, **self._policy}
+        env = {**self._env, "NEMO_RL_GYM_CONFIG": json.dumps(initial)}
+        command = [self._python, "-P", Path(__file__).with_name("gym_resolve.py")]
+        child = await self._children.start("gym config", command, env, cwd=self._root)
+        try:
+            answer = await asyncio.wait_for(child.message(), self._config.startup_timeout_s)
+        except TimeoutError:
+            raise child.failure("was not read within env.nemo_gym.startup_timeout_s") from None
+        finally:
+            await child.stop()
+        if "error" in answer:
+            raise InputError(f"env.nemo_gym: Gym refuses its config: {self._children.redact(answer['error'])}")
+        self._resolved, self._servers = answer["config"], [_Server(**server) for server in answer["servers"]]
+        for server in self._servers:
+            if not Path(server.folder, server.entrypoint).is_file():
+                raise InputError(
+                    f"env.nemo_gym: {server.name} has no {Path(server.folder, server.entrypoint)}. A server of "
+                    "your own lives under env.nemo_gym.root, and needs a requirements.txt, which may be empty"
+                )
+
+    async def _launch(self, server: _Server) -> None:
+        name, python = f"gym server {server.name}", self._python
+        if self._spec and server.needs:
+            spec = replace(self._spec, requirements=(*self._spec.requirements, *server.needs))
+            python = await ensure_venv(spec, name, self._children)
+        env = {
+            **self._env,
+            "PATH": f"{python.parent}{os.pathsep}{self._env.get('PATH', '')}",
+            "PYTHONPATH": os.pathsep.join(filter(None, [server.folder, self._env["PYTHONPATH"]])),
+            "NEMO_GYM_CONFIG_DICT": json.dumps({**self._resolved, "ray_head_node_address": self._address}),
+            "NEMO_GYM_CONFIG_PATH": server.name,
+        }
+        child = server.child = await self._children.start(name, [python, server.entrypoint], env, Path(server.folder))
+        try:
+            async with asyncio.timeout(self._config.startup_timeout_s):
+                while not child.listens_on(server.port):
+                    if not child.alive:
+                        raise child.failure(f"exited with code {await child.wait()}")
+                    await asyncio.sleep(0.2)
+        except TimeoutError:
+            raise child.failure("was not up within env.nemo_gym.startup_timeout_s") from None

@@ -1,0 +1,114 @@
+"""What the gateway accepts. A parameter that it cannot honour is refused by name."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
+
+from nemo_rl.types import Json
+
+_NO_EFFECT = frozenset({"return_tokens_as_token_ids", "return_token_ids", "user", "store", "service_tier"})
+_ONLY: dict[str, Any] = {
+    "n": 1,
+    "stream": False,
+    "top_logprobs": 0,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "min_p": 0,
+    "logit_bias": {},
+    "response_format": {"type": "text"},
+    "add_generation_prompt": True,
+    "add_special_tokens": False,
+}
+
+
+class InvalidRequestError(Exception):
+    pass
+
+
+class Function(BaseModel):
+    name: str
+    arguments: str | Json = "{}"
+
+
+class Call(BaseModel):
+    id: str | None = None
+    function: Function
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+    prompt_token_ids: list[StrictInt] | None = None
+    generation_token_ids: list[StrictInt] | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_text(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return "" if content is None else content
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError("only text parts are supported")
+        return "".join(part["text"] for part in content)
+
+    @property
+    def thought(self) -> str | None:
+        return self.reasoning_content or self.reasoning
+
+
+class ChatRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    messages: list[Message] = Field(min_length=1)
+    model: str | None = None
+    tools: list[Json] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    seed: int | None = None
+    logprobs: bool = False
+    metadata: Json = {}
+    chat_template_kwargs: Json = {}
+    # Checked, but the run's own values are used: the trainer mirrors those.
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_neutral(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        given = {key: value for key, value in body.items() if value is not None and key not in _NO_EFFECT}
+        for key, neutral in _ONLY.items():
+            if given.pop(key, neutral) != neutral:
+                raise ValueError(f"{key}: only {neutral!r} is supported")
+        return {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given
+
+    @field_validator("tools")
+    @classmethod
+    def _functions_only(cls, tools: list[Json]) -> list[Json]:
+        for tool in tools:
+            if not isinstance(tool.get("function"), dict) or not isinstance(tool["function"].get("name"), str):
+                raise ValueError('a tool must be {"type": "function", "function": {"name": ...}}')
+        return tools
+
+    @property
+    def callable_tools(self) -> dict[str, Json]:
+        functions = [tool["function"] for tool in self.tools] if self.tool_choice == "auto" else []
+        return {function["name"]: function.get("parameters") or {} for function in functions}
+
+
+def read_request(body: Any) -> ChatRequest:
+    try:
+        return ChatRequest.model_validate(body)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc'])) or 'request'}: {each['msg']}" for each in error.errors()[:5])
+        raise InvalidRequestError("; ".join(problems)) from None

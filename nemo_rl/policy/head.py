@@ -1,0 +1,42 @@
+"""Hidden states become logprobs, a chunk at a time, so that a micro-batch's logits never exist at once."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from nemo_rl.algorithm.sampling import sampling_logits
+from nemo_rl.config.schema import Generation
+
+CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**25}
+
+
+class Head:
+    def __init__(self, sampling: Generation, vocab_size: int, compiled: bool) -> None:
+        self._vocab_size = vocab_size
+        pick = torch.compile(_pick, dynamic=True) if compiled else _pick
+        self.pick: Callable[[Tensor, Tensor], Tensor] = partial(pick, sampling=sampling)
+
+    def __call__(self, hidden: Tensor, targets: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
+        """The logprobs of `targets` [N], where `project` turns rows of `hidden` [N, H] into logits."""
+
+        def chunk(states: Tensor, tokens: Tensor) -> Tensor:
+            logits = project(states)
+            return self.pick(logits if logits.shape[1] == self._vocab_size else logits[:, : self._vocab_size], tokens)
+
+        count = -(-len(targets) * self._vocab_size // CHUNK_LOGITS[hidden.device.type])
+        if count <= 1:
+            return chunk(hidden, targets)
+        pairs = zip(hidden.chunk(count), targets.chunk(count), strict=True)
+        return torch.cat([checkpoint(chunk, *pair, use_reentrant=False, preserve_rng_state=False) for pair in pairs])
+
+
+def _pick(logits: Tensor, targets: Tensor, sampling: Generation) -> Tensor:
+    logits = sampling_logits(logits, sampling, keep=targets)
+    if not torch.compiler.is_compiling():
+        return logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
+    # A comparison fuses with its neighbours in both directions, where a gather's gradient is a scatter that does not.
+    chosen = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return torch.where(chosen, logits, 0.0).sum(1) - logits.logsumexp(1)

@@ -1,0 +1,63 @@
+"""Rollouts become episodes: bounded in time and number, retried, and never scored for having failed."""
+
+import asyncio
+import logging
+import math
+
+from nemo_rl.algorithm.rewards import shape_reward
+from nemo_rl.concurrency import together
+from nemo_rl.config.schema import Config
+from nemo_rl.errors import ComponentError, RolloutError
+from nemo_rl.protocols import Environment
+from nemo_rl.rollout.segments import to_segments
+from nemo_rl.types import Episode, Group, Outcome, Prompt, Rollout, derive_seed
+
+log = logging.getLogger(__name__)
+
+
+class Player:
+    def __init__(self, environment: Environment, config: Config) -> None:
+        self._environment, self._config = environment, config
+        self._slots = asyncio.Semaphore(config.env.max_concurrency)
+
+    async def play(self, prompt: Prompt, group: int, count: int, stream: str = "train") -> tuple[Episode, ...]:
+        """`count` samples of one prompt. Their seeds depend on `stream` and `group`, never on timing."""
+        seeds = [derive_seed(self._config.grpo.seed, stream, group, sample) for sample in range(count)]
+        return tuple(await together(*(self._episode(prompt, group, seed) for seed in seeds)))
+
+    async def _episode(self, prompt: Prompt, group: int, seed: int) -> Episode:
+        env = self._config.env
+        for attempt in range(env.max_retries + 1):
+            try:
+                async with self._slots, asyncio.timeout(env.rollout_timeout_s):
+                    return self._score(await self._environment.run(Rollout(prompt, group, derive_seed(seed, attempt))))
+            except TimeoutError:
+                error = f"no result within env.rollout_timeout_s={env.rollout_timeout_s:g}"
+            except RolloutError as failure:
+                error = str(failure)
+            log.debug("Row %d, attempt %d: %s", prompt.row, attempt + 1, error)
+        return Episode("failed", error=error)
+
+    def _score(self, outcome: Outcome) -> Episode:
+        if not math.isfinite(outcome.reward):
+            raise RolloutError(f"the reward is {outcome.reward}")
+        config = self._config
+        longest = max((len(turn.generation.token_ids) for turn in outcome.turns), default=0)
+        return Episode(
+            status="filtered" if outcome.masked else "truncated" if outcome.truncated else "ok",
+            segments=to_segments(outcome.turns),
+            reward=shape_reward(outcome.reward, longest, outcome.truncated, config.grpo, config.policy.max_new_tokens),
+            env_reward=outcome.reward,
+            turns=len(outcome.turns),
+            agent=outcome.agent,
+            metrics=outcome.metrics,
+        )
+
+
+def stop_if_mostly_failed(groups: list[Group], what: str) -> None:
+    episodes = [(group.row, episode) for group in groups for episode in group.episodes]
+    failed = [(row, episode) for row, episode in episodes if episode.status == "failed"]
+    if 2 * len(failed) > len(episodes):
+        row, episode = failed[0]
+        message = f"{len(failed)} of {len(episodes)} rollouts of {what} failed. Row {row}: {episode.error}"
+        raise ComponentError("environment", message)

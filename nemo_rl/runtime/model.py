@@ -1,0 +1,123 @@
+"""A Hugging Face model: fetching it, describing it, loading it, and the files that go beside its weights."""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from nemo_rl.config.schema import Policy
+from nemo_rl.errors import InputError
+from nemo_rl.types import ModelInfo
+
+log = logging.getLogger(__name__)
+transformers.logging.disable_progress_bar()
+
+# Tokens meet only in causal attention, and the head is one matrix. Each is tested against its own forward pass.
+SHARING_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "olmo2", "smollm3")
+
+
+class ModelFiles:
+    def __init__(self, config: Policy) -> None:
+        path, trust = _fetch(config.model_name), {"trust_remote_code": config.trust_remote_code}
+        try:
+            self._config = AutoConfig.from_pretrained(path, **trust)
+            self.tokenizer = AutoTokenizer.from_pretrained(config.tokenizer.name or path, **trust)
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(self._config, **trust)
+        except (OSError, ValueError) as error:
+            raise InputError(f"policy.model_name: cannot load {config.model_name}: {error}") from None
+        saved = (path / "generation_config.json").exists()
+        self._generation = GenerationConfig.from_pretrained(path) if saved else model.generation_config
+        self.info = self._describe(path, model, config)
+        if self.info.plain_reason:
+            log.warning("Sequences take the plain layout, which is slower: %s.", self.info.plain_reason)
+
+    def save(self, folder: Path, precision: str) -> None:
+        self._config.dtype = precision
+        self._config.save_pretrained(folder)
+        self._generation.to_json_file(folder / "generation_config.json")
+        self.tokenizer.save_pretrained(folder)
+
+    def _describe(self, path: Path, model: Any, config: Policy) -> ModelInfo:
+        text, context = self._config.get_text_config(), config.max_total_sequence_length
+        if context > (positions := getattr(text, "max_position_embeddings", None) or context):
+            raise InputError(f"policy.max_total_sequence_length: the model has only {positions} positions")
+        stops = [self._generation.eos_token_id, self.tokenizer.eos_token_id, config.generation.stop_token_ids]
+        window = getattr(text, "sliding_window", None)
+        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+        windows = tuple(
+            window if kind == "sliding_attention" and window and window < context else None for kind in kinds
+        )
+        heads = getattr(text, "num_attention_heads", 1)
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+        return ModelInfo(
+            path=str(path),
+            fingerprint=_fingerprint(path),
+            family=text.model_type,
+            vocab_size=text.vocab_size,
+            stop_token_ids=tuple(
+                sorted({i for s in stops if s is not None for i in ([s] if isinstance(s, int) else s)})
+            ),
+            weight_shapes={name: tuple(parameter.shape) for name, parameter in model.named_parameters()},
+            plain_reason=_plain_reason(text, windows),
+            windows=windows,
+            hidden_size=text.hidden_size,
+            intermediate_size=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
+            kv_size=(getattr(text, "num_key_value_heads", None) or heads) * head_size,
+        )
+
+
+def load_model(model: ModelInfo, config: Policy, dtype: torch.dtype, attention: str | None) -> Any:
+    """In evaluation mode, which turns dropout off."""
+    # A model's own eager attention is the one that has all its features: PyTorch's lacks a soft cap, for one.
+    attention = attention or (None if model.family in SHARING_FAMILIES else "eager")
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        model.path,
+        dtype=dtype,
+        attn_implementation=attention,
+        trust_remote_code=config.trust_remote_code,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"policy.model_name: its files lack {', '.join(missing[:5])}")
+    return loaded.eval()
+
+
+def _fetch(name: str) -> Path:
+    if (path := Path(name).expanduser()).is_dir():
+        return path.absolute()
+    try:
+        wanted = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    except Exception as error:
+        raise InputError(f"policy.model_name: {name} is no folder, and cannot be downloaded: {error}") from None
+
+
+def _plain_reason(config: Any, windows: tuple[int | None, ...]) -> str | None:
+    if config.model_type not in SHARING_FAMILIES:
+        return f"sharing a prompt is not known to be exact for {config.model_type} models"
+    if any(windows):
+        return "the model has sliding windows"
+    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
+        return "the model's rotary embedding depends on the sequence's length"
+    return None
+
+
+def _fingerprint(path: Path) -> str:
+    """Of evenly spaced samples of the weight files: quick at any size. Checkpoints store it."""
+    files = sorted(path.glob("*.safetensors")) or sorted(path.glob("pytorch_model*.bin"))
+    if not files:
+        raise InputError(f"policy.model_name: {path} has no safetensors weights")
+    digest = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        with file.open("rb") as reader:
+            for sample in range(64):
+                reader.seek(size * sample // 64)
+                digest.update(reader.read(4096))
+    return digest.hexdigest()
