@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from nemo_rl.errors import InputError
 from nemo_rl.policy.attention import Layout, attend
@@ -71,9 +72,17 @@ class Packed:
     local_cp_size: None = None
 
     @staticmethod
-    def of(layout: Layout, model: Any, windows: tuple[int | None, ...]) -> "Packed":
-        angles = layout.positions[:, None, None].float() * model.rotary_pos_emb.inv_freq.to(layout.positions.device)
-        return Packed(layout, angles.cos(), angles.sin(), windows)
+    def of(layout: Layout, rotary: Any, windows: tuple[int | None, ...]) -> "Packed":
+        angles = layout.positions[:, None, None].float() * rotary.inv_freq
+        return Packed(layout, angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling, windows)
+
+
+def load_rotary(bridge: Any, device: torch.device) -> Any:
+    """The frequencies are transformers' own: megatron-bridge 0.6.2 drops some of a model's scaling parameters."""
+    rotary = LlamaRotaryEmbedding(bridge.hf_pretrained.config)
+    if rotary.rope_type in ("dynamic", "longrope"):
+        raise InputError(f"policy.backend: megatron does not support a {rotary.rope_type} rotary embedding; use torch")
+    return rotary.to(device)
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
@@ -113,10 +122,8 @@ def _layer_spec(config: Any) -> Any:
 def build_model(bridge: Any, spec: PolicySpec, ddp_config: Any) -> Any:
     """The model with its pretrained weights: for training if there is a `ddp_config`, and otherwise bare."""
     from megatron.core import parallel_state
-    from megatron.core.utils import unwrap_model
 
     provider = bridge.to_megatron_provider(load_weights=True)
-    _refuse_other_rotary(provider, bridge.hf_pretrained.config)
     for name, value in _settings(spec).items():
         assert hasattr(provider, name), name
         setattr(provider, name, value)
@@ -129,15 +136,7 @@ def build_model(bridge: Any, spec: PolicySpec, ddp_config: Any) -> Any:
         use_cpu_initialization=spec.device == "cpu",
         mixed_precision_wrapper=None,
     )
-    unwrap_model(model).position_embedding_type = "none"  # `_Attention` applies it
     return model
-
-
-def _refuse_other_rotary(provider: Any, hf_config: Any) -> None:
-    kind = hf_config.rope_parameters.get("rope_type", "default")
-    plain = provider.position_embedding_type == "rope" and provider.rotary_percent == 1
-    if kind not in ("default", "llama3") or not plain or provider.rotary_interleaved:
-        raise InputError(f"policy.backend: megatron does not support this model's {kind} rotary embedding; use torch")
 
 
 def _settings(spec: PolicySpec) -> dict[str, Any]:
@@ -157,6 +156,7 @@ def _settings(spec: PolicySpec) -> dict[str, Any]:
         "attention_dropout": 0.0,
         "calculate_per_token_loss": True,  # Gradients are then summed over micro-batches and ranks, not averaged.
         "transformer_layer_spec": _layer_spec,
+        "position_embedding_type": "none",  # `_Attention` applies it.
         "bias_activation_fusion": True,
         # These need Transformer Engine or Apex.
         "persist_layer_norm": False,

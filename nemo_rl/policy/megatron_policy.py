@@ -17,7 +17,7 @@ from torch import Tensor
 from nemo_rl.algorithm.loss import policy_loss
 from nemo_rl.errors import InputError
 from nemo_rl.policy.attention import Layout
-from nemo_rl.policy.megatron_model import Packed, build_model, open_bridge
+from nemo_rl.policy.megatron_model import Packed, build_model, load_rotary, open_bridge
 from nemo_rl.policy.worker import MASTER, PolicyWorker, Sums
 from nemo_rl.types import Floats, MicroBatch
 
@@ -28,13 +28,14 @@ class MegatronPolicy(PolicyWorker):
             torch.cuda.current_device()
         except (RuntimeError, AssertionError):
             raise InputError("policy.backend: megatron needs an NVIDIA GPU; use torch") from None
-        if not self.compiled:
-            torch.compiler.set_stance("force_eager")  # Megatron compiles its small fused operations by itself.
+        # Megatron compiles its small fused operations by itself.
+        torch.compiler.set_stance("default" if self.compiled else "force_eager")
         self.join_ranks()
         parallel = self.config.megatron_cfg
         shares = self.spec.world_size // (parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size)
         self._sharded = shares > 1 and self.is_adam  # The distributed optimizer knows only Adam.
         self._bridge = open_bridge(self.spec)
+        self._rotary = load_rotary(self._bridge, self.device)
         ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=self._sharded)
         self._model = build_model(self._bridge, self.spec, ddp)
         self._model.config.finalize_model_grads_func = finalize_model_grads
@@ -91,7 +92,7 @@ class MegatronPolicy(PolicyWorker):
                 # Megatron divides the gradient by this count, if it is not 0. The loss has its denominator already.
                 return value, torch.zeros((), dtype=torch.int, device=self.device), report
 
-            packed = Packed.of(layout, unwrap_model(module), self.spec.model.windows)
+            packed = Packed.of(layout, self._rotary, self.spec.model.windows)
             extras = {"packed_seq_params": packed, "output_processor": self._score, "output_processor_context": layout}
             return module(layout.token_ids[None], layout.positions[None], None, **extras), loss
 

@@ -1,0 +1,191 @@
+"""What every `Engine` and the `WeightSync` in front of it must do. The tests of a pairing share one fleet."""
+
+import asyncio
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import pytest_asyncio
+import torch
+
+from nemo_rl.algorithm.packing import Packing
+from nemo_rl.config.secrets import Redactor
+from nemo_rl.errors import ComponentError
+from nemo_rl.run import _ENGINES, _POLICIES
+from nemo_rl.runtime.children import Children
+from nemo_rl.runtime.fleet import Fleet
+from nemo_rl.runtime.model import ModelFiles
+from nemo_rl.runtime.plan import find_gpus, make_plan
+from nemo_rl.runtime.workers import Worker
+from nemo_rl.training import train
+from nemo_rl.types import GenerationRequest
+from tests.rig import oracle
+from tests.rig.batches import make_groups
+from tests.rig.configs import make_config
+from tests.rig.models import VOCAB_ROWS, make_model
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+PROMPT = list(range(3, 103))  # several blocks of any prefix cache
+STOPS = [2, 5, 6, 7]
+
+
+class Pair:
+    def __init__(self, target, config, folder):
+        self.target, self.config, self.folder = target, config, folder
+        self.files, self.fleet = ModelFiles(config.policy), Fleet(Children(config, Redactor(config)))
+        self.versions = itertools.count()
+
+    async def start(self):
+        self.plan = make_plan(self.config, self.files.info, find_gpus(self.config))
+        await self.fleet.start(self.plan, _POLICIES[self.target.policy], _ENGINES[self.target.engine], None)
+        self.model = oracle.load(self.config.policy.model_name)
+        await self.move(lr=0.0)
+
+    async def train(self, lr):
+        # Only discouraging episodes: the others would teach the model to stop at once.
+        groups = [replace(g, episodes=[e for e in g.episodes if e.advantage < 0]) for g in make_groups(self.model)]
+        await train(self.fleet.policy, groups, lr, self.config, Packing(256))
+        await self.fleet.policy.save(self.folder)
+        self.files.save(self.folder / "model", "float32")
+        self.model = oracle.load(self.folder / "model")
+
+    async def move(self, lr=1.0):
+        async with self.fleet.weights.training():
+            await self.train(lr)
+            await self.fleet.weights.publish(next(self.versions))
+
+    async def sample(self, count=8, tokens=12, prompt=PROMPT, first_seed=0):
+        requests = [GenerationRequest(prompt, tokens, first_seed + i, group=i % 2) for i in range(count)]
+        return await asyncio.gather(*map(self.fleet.engine.generate, requests))
+
+    def gaps(self, reply, model=None, prompt=PROMPT):
+        sampling, sampled = self.config.policy.generation, [False] * len(prompt) + [True] * len(reply.token_ids)
+        with torch.no_grad():
+            settings = (sampling.temperature, sampling.top_k, sampling.top_p)
+            wanted = oracle.logprobs(model or self.model, prompt + reply.token_ids, sampled, *settings)
+        return np.abs(wanted.numpy() - reply.logprobs)
+
+    def worst(self, replies, model=None, prompt=PROMPT):
+        return max(self.gaps(reply, model, prompt).max() for reply in replies)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def pair(pairing, tmp_path_factory):
+    (target, settings), folder = pairing, tmp_path_factory.mktemp("pair")
+    settings = dict(settings)
+    common = {
+        "policy.model_name": make_model(folder / "start", head_dim=32, hidden_size=128, initializer_range=0.05),
+        "policy.max_total_sequence_length": 2048,
+        "policy.max_grad_norm": 1.0,
+        "policy.generation.stop_token_ids": STOPS[1:],
+        "grpo.async_grpo.in_flight_weight_updates": True,
+        "grpo.async_grpo.recompute_kv_cache_after_weight_updates": settings.pop("recompute", False),
+        "grpo.num_prompts_per_step": 2,
+        "logger.log_dir": str(folder),
+    }
+    pair = Pair(target, make_config(target.settings, common, settings), folder)
+    try:
+        await pair.start()
+        yield pair
+    finally:
+        await pair.fleet.close()
+
+
+async def test_logprobs_are_those_of_the_distribution_that_was_asked_for(pair):
+    prompts = [PROMPT, PROMPT[:1], PROMPT[:37]]
+    batches = await asyncio.gather(*(pair.sample(tokens=40, prompt=prompt) for prompt in prompts))
+    for prompt, replies in zip(prompts, batches, strict=True):
+        assert pair.worst(replies, prompt=prompt) < pair.target.logprob_tolerance
+
+
+async def test_tokens_come_as_often_as_their_logprobs_say(pair):
+    replies = await pair.sample(count=1500, tokens=1, prompt=PROMPT[:4])
+    counts = Counter(reply.token_ids[0] for reply in replies)
+    expected = {reply.token_ids[0]: 1500 * np.exp(reply.logprobs[0]) for reply in replies}
+    assert len(counts) >= 3  # The model's own generation_config.json asks for top_k=1.
+    assert sum(expected.values()) > 0.9 * 1500
+    assert all(abs(counts[token] - mean) < 5 * mean**0.5 + 3 for token, mean in expected.items())
+
+
+async def test_a_reply_ends_with_its_stop_token_or_at_its_limit(pair):
+    for reply in await pair.sample(count=32, tokens=60):
+        assert not set(reply.token_ids[:-1]) & set(STOPS)
+        assert reply.token_ids[-1] in STOPS or len(reply.token_ids) == 60
+        assert len(reply.logprobs) == len(reply.token_ids) and max(reply.token_ids) < VOCAB_ROWS
+
+
+async def test_the_last_position_of_the_context_can_be_filled(pair):
+    [reply] = await pair.sample(count=1, tokens=1, prompt=[9] * 2047)
+    assert len(reply.token_ids) == 1
+
+
+async def test_seeds_give_distinct_replies_and_repeat_them(pair):
+    replies, again = [[tuple(reply.token_ids) for reply in await pair.sample(tokens=32)] for _ in range(2)]
+    others = [tuple(reply.token_ids) for reply in await pair.sample(tokens=32, first_seed=100)]
+    assert len({*replies, *others}) == 16
+    # In bfloat16, other neighbours in the batch can tip a draw.
+    assert sum(a == b for a, b in zip(replies, again, strict=True)) >= (8 if pair.target.exact else 5)
+
+
+async def test_new_requests_see_only_the_latest_weights(pair):
+    for _ in range(3):
+        await pair.sample()  # fills any prefix cache
+        before = pair.model
+        await pair.move()
+        replies = await pair.sample()
+        assert pair.worst(replies) < pair.target.logprob_tolerance < pair.worst(replies, before)
+
+
+async def test_a_cancelled_request_is_aborted_and_harms_no_other(pair):
+    doomed = asyncio.ensure_future(pair.sample(count=64, tokens=1900))
+    survivors = asyncio.ensure_future(pair.sample(tokens=40))
+    await pair.sample(count=1, tokens=1)
+    doomed.cancel()
+    assert pair.worst(await survivors) < pair.target.logprob_tolerance
+    async with asyncio.timeout(5), pair.fleet.engine.held(drain=True):
+        assert doomed.done()
+
+
+async def test_an_update_in_flight_loses_no_request(pair):
+    if pair.plan.offload:
+        pytest.skip("engines that sleep have nothing in flight")
+    before = pair.model
+    await pair.train(lr=1.0)
+    replies, published, tolerance = [], asyncio.Event(), pair.target.logprob_tolerance
+
+    async def keep_busy(seed):
+        while not published.is_set():
+            seed += 100
+            replies.extend(await pair.sample(count=1, tokens=80, first_seed=seed))
+
+    clients = asyncio.gather(*map(keep_busy, range(16)))
+    await pair.sample(count=1, tokens=3)
+    await pair.fleet.weights.publish(next(pair.versions))
+    published.set()
+    await clients
+    assert all(reply.token_ids[-1] in STOPS or len(reply.token_ids) == 80 for reply in replies)
+    gaps = [(pair.gaps(reply, before), pair.gaps(reply)) for reply in replies[-16:]]
+    crossed = [(old, new) for old, new in gaps if old[0] < tolerance < old.max()]
+    assert crossed, [len(reply.token_ids) for reply in replies]
+    if pair.config.grpo.async_grpo.recompute_kv_cache_after_weight_updates:
+        assert all(np.minimum(old, new).max() < tolerance for old, new in crossed)
+    assert pair.worst(await pair.sample()) < tolerance
+
+
+async def test_a_tensor_that_is_withheld_stops_the_update_and_is_named(pair):
+    """This leaves the fleet unusable, so it comes last."""
+    sync, [rank] = pair.fleet.weights, pair.fleet.policy.workers
+
+    async def forgetful(method, *args):
+        result = await rank.call(method, *args)
+        forgetful.withheld = result[-1][0] if method == "stage_bucket" and result else forgetful.withheld
+        return result[:-1] if method == "stage_bucket" else result
+
+    forgetful.withheld = None
+    sync._ranks = [Worker(rank.name, forgetful)]
+    with pytest.raises(ComponentError) as failure:
+        async with sync.training():
+            await sync.publish(next(pair.versions))
+    assert forgetful.withheld in str(failure.value)

@@ -1,0 +1,240 @@
+"""What every `Policy` must do: make the update that a plain calculation makes."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_rl.algorithm.packing import Packing, Sample, pack
+from nemo_rl.policy import head
+from nemo_rl.run import _POLICIES
+from nemo_rl.runtime.model import ModelFiles
+from nemo_rl.runtime.ranks import Ranks
+from nemo_rl.runtime.workers import Host, Worker
+from nemo_rl.training import train
+from nemo_rl.types import PolicySpec
+from tests.rig import oracle
+from tests.rig.batches import for_oracle, make_groups
+from tests.rig.configs import make_config
+from tests.rig.models import make_model
+
+ADAM = {"policy.optimizer.name": "torch.optim.AdamW", "policy.optimizer.kwargs.weight_decay": 0.1}
+TWO_UPDATES = {"policy.train_global_batch_size": 4}
+SEQUENCE = {"loss_fn.token_level_loss": False}
+CORRECTED = {"loss_fn.use_importance_sampling_correction": True}
+BOUNDS = {"loss_fn.truncated_importance_sampling_ratio": 1.1, "loss_fn.truncated_importance_sampling_ratio_min": 0.9}
+KL = {**TWO_UPDATES, "loss_fn.reference_policy_kl_penalty": 0.5}
+OPTIONS = {
+    "sequence level": SEQUENCE,
+    "constant denominator": {"loss_fn.constant_denominator": True, "policy.generation.max_new_tokens": 64},
+    "two updates": TWO_UPDATES,
+    "asymmetric clip": {**TWO_UPDATES, "loss_fn.ratio_clip_min": 0.02, "loss_fn.ratio_clip_max": 0.1},
+    "dual clip": {**TWO_UPDATES, "loss_fn.ratio_clip_c": 1.05},
+    "gspo": {**TWO_UPDATES, **SEQUENCE, **CORRECTED, "loss_fn.sequence_level_importance_ratios": True},
+    "cispo": {**TWO_UPDATES, "loss_fn.use_cispo": True},
+    "reinforce": {**TWO_UPDATES, "loss_fn.disable_ppo_ratio": True},
+    "k1": {**KL, "loss_fn.reference_policy_kl_type": "k1"},
+    "k2": {**KL, "loss_fn.reference_policy_kl_type": "k2"},
+    "k3": KL,
+    "clamped kl": {**KL, "loss_fn.kl_input_clamp_value": 0.4, "loss_fn.kl_output_clamp_value": 0.03},
+    "on-policy kl": {**KL, "loss_fn.use_on_policy_kl_approximation": True},
+    "correction": CORRECTED,
+    **{k: {**CORRECTED, **BOUNDS, "loss_fn.truncated_importance_sampling_type": k} for k in ("tis", "icepop", "seq-mask-tis")},
+    "temperature": {"policy.generation.temperature": 0.6},
+    "top-k and top-p": {"policy.generation.top_k": 50, "policy.generation.top_p": 0.7},
+    "clipped gradient": {"policy.max_grad_norm": 0.5},
+    "momentum and decay": {**TWO_UPDATES, "policy.optimizer.kwargs.momentum": 0.9, "policy.optimizer.kwargs.weight_decay": 0.1},
+}
+ARCHITECTURES = {
+    "untied llama": ("llama", {"tie_word_embeddings": False}),
+    "llama 3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e3, "factor": 8.0,
+        "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}}),
+    "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0,
+        "original_max_position_embeddings": 4096}}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "sliding window": ("mistral", {"sliding_window": 8}),
+    "olmo2": ("olmo2", {}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "gemma2": ("gemma2", {"sliding_window": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0}),
+    "recurrent": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+}  # fmt: skip
+
+
+class Trainer:
+    """One rank in this process."""
+
+    folders = itertools.count()
+
+    @classmethod
+    async def start(cls, target, path, folder, settings=None, checkpoint=None):
+        self = cls()
+        self.config = make_config(target.settings, {"policy.model_name": path}, settings or {})
+        self.files, self.folder = ModelFiles(self.config.policy), folder
+        self.worker = Worker("policy", Host().call)
+        spec = PolicySpec(self.config, self.files.info, target.device, self.config.policy.precision)
+        await self.worker.call("create", _POLICIES[target.policy], spec)
+        self.policy = Ranks([self.worker], 1, 1)
+        await self.policy.load(checkpoint)
+        return self
+
+    def packing(self, tokens):
+        return Packing(tokens, 1, self.files.info.plain_reason is None, self.config.loss_fn.needs_whole_episodes)
+
+    async def step(self, groups, lr, tokens=64):
+        return await train(self.policy, groups, lr, self.config, self.packing(tokens))
+
+    async def save(self):
+        folder = self.folder / f"saved{next(self.folders)}"
+        folder.mkdir()
+        await self.policy.save(folder)
+        self.files.save(folder / "model", "float32")
+        return folder
+
+    async def model(self):
+        return oracle.load(await self.save() / "model")
+
+
+async def check_step(target, path, folder, settings, tokens=64, lr=0.3):
+    start, wanted = oracle.load(path), oracle.load(path)
+    groups, trainer = make_groups(start), await Trainer.start(target, path, folder, settings)
+    metrics = await trainer.step(groups, lr, tokens)
+    kwargs = trainer.config.policy.optimizer.kwargs
+    sgd = torch.optim.SGD(wanted.parameters(), lr, kwargs.momentum, weight_decay=kwargs.weight_decay)
+    losses, norms = zip(*oracle.train(wanted, for_oracle(groups), trainer.config, sgd, start), strict=True)
+    assert oracle.relative_error(start, await trainer.model(), wanted) < target.update_tolerance
+    assert metrics["grad_norm"] == pytest.approx(np.mean(norms), rel=target.update_tolerance)
+    assert metrics["loss"] == pytest.approx(np.mean(losses), abs=target.update_tolerance)
+    return metrics
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 10_000])
+async def test_one_sgd_step_equals_the_oracle_however_the_batch_is_cut(target, tiny_model, tmp_path, tokens):
+    await check_step(target, tiny_model, tmp_path, {}, tokens)
+
+
+async def test_the_head_gives_the_same_in_chunks(target, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, target.device, 2000)
+    await check_step(target, tiny_model, tmp_path, {}, tokens=10_000)
+
+
+async def test_compiled_layers_give_the_same(target, tiny_model, tmp_path):
+    if target.device == "cpu" or target.exact:
+        pytest.skip("compiling is the default only on a GPU, in bfloat16")
+    await check_step(target, tiny_model, tmp_path, {"policy.compile": True})
+
+
+async def test_activation_checkpointing_gives_the_same(target, tiny_model, tmp_path):
+    if target.policy != "megatron":
+        pytest.skip("Megatron's own")
+    await check_step(target, tiny_model, tmp_path, {"policy.megatron_cfg.activation_checkpointing": True})
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+async def test_each_loss_option_has_the_oracles_gradient(target, tiny_model, tmp_path, name):
+    if not target.exact:
+        pytest.skip("rounding moves tokens across the options' thresholds")
+    await check_step(target, tiny_model, tmp_path, OPTIONS[name], tokens=24)
+
+
+def test_each_loss_option_changes_the_oracles_update(tiny_model):
+    """Otherwise the test above would pass with the option ignored."""
+    start, results = oracle.load(tiny_model), {}
+    episodes = for_oracle(make_groups(start))
+    for name, settings in {"plain": {}, **OPTIONS}.items():
+        model, config = oracle.load(tiny_model), make_config({"policy.max_grad_norm": None}, settings)
+        sgd = torch.optim.SGD(model.parameters(), 0.3, config.policy.optimizer.kwargs.momentum)
+        oracle.train(model, episodes, config, sgd, start)
+        results[name] = model
+    for first, second in itertools.combinations(results, 2):
+        assert oracle.relative_error(start, results[first], results[second]) > 1e-3, (first, second)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+async def test_each_architecture_has_the_oracles_gradient(target, tmp_path, name):
+    family, changes = ARCHITECTURES[name]
+    path = make_model(tmp_path / "model", family, **changes)
+    if target.policy == "megatron" and name in ("olmo2", "smollm3", "gemma2", "recurrent"):
+        with pytest.raises(Exception, match=f"policy.backend: .* not {family}"):
+            await Trainer.start(target, path, tmp_path)
+        return
+    metrics = await check_step(target, path, tmp_path, {}, tokens=10_000)
+    # Beside the replies, the batch has a 20-token prompt four times and a 7-token one twice.
+    assert metrics["computed_tokens"] == (223 if name in ("sliding window", "gemma2", "recurrent") else 156)
+
+
+async def test_logprobs_do_not_depend_on_neighbours(target, tiny_model, tmp_path):
+    model, trainer = oracle.load(tiny_model), await Trainer.start(target, tiny_model, tmp_path)
+    *others, mine = [Sample(episode.segments, 1.0, 1.0) for episode in make_groups(model)[1].episodes]
+    strangers = [Sample(episode.segments, 1.0, 1.0) for episode in make_groups(model, seed=1)[0].episodes]
+    wanted = oracle.logprobs(model, mine.segments[0].token_ids, mine.segments[0].sampled).detach().numpy()
+    for neighbours in ([], others, strangers):
+        [batch] = pack([*neighbours, replace(mine, advantage=7.0)], trainer.packing(10_000))
+        [logprobs] = await trainer.policy.logprobs([batch])
+        assert logprobs[batch.advantages == 7] == pytest.approx(wanted, abs=target.logprob_tolerance / 5)
+
+
+async def test_adam_equals_the_oracle_across_a_resume(target, tiny_model, tmp_path):
+    start, wanted = oracle.load(tiny_model), oracle.load(tiny_model)
+    batches = [make_groups(start, seed=seed) for seed in range(3)]
+    settings = {**ADAM, "policy.optimizer.kwargs.eps": 1e-4}
+    unbroken = await Trainer.start(target, tiny_model, tmp_path, settings)
+    await unbroken.step(batches[0], 1e-3)
+    resumed = await Trainer.start(target, tiny_model, tmp_path, settings, checkpoint=await unbroken.save())
+    adam = torch.optim.AdamW(wanted.parameters(), 1e-3, eps=1e-4, weight_decay=0.1)
+    for index, groups in enumerate(batches):
+        oracle.train(wanted, for_oracle(groups), unbroken.config, adam)
+        for trainer in (unbroken, resumed) if index else ():
+            await trainer.step(groups, 1e-3)
+    assert oracle.relative_error(start, await unbroken.model(), wanted) < (1e-3 if target.exact else 0.15)
+    assert oracle.relative_error(start, await resumed.model(), await unbroken.model()) < (1e-4 if target.exact else 0.05)
+
+
+async def test_bfloat16_keeps_float32_master_weights_through_a_checkpoint(target, tiny_model, tmp_path):
+    if target.device == "cuda" and target.exact:
+        pytest.skip("this test sets its own precision")
+    settings = {"policy.precision": "bfloat16", "policy.max_grad_norm": 1e-3}
+    trainer = await Trainer.start(target, tiny_model, tmp_path, settings)
+    start = await trainer.model()
+    await trainer.step(make_groups(start), lr=1.0)
+    moved = await trainer.model()
+    # Spread over all the weights, that is far below bfloat16's resolution.
+    assert float((oracle.flat(moved) - oracle.flat(start)).norm()) == pytest.approx(1e-3, rel=0.02)
+    resumed = await Trainer.start(target, tiny_model, tmp_path, settings, checkpoint=await trainer.save())
+    assert torch.equal(oracle.flat(await resumed.model()), oracle.flat(moved))
+
+
+async def test_a_gradient_that_is_not_finite_is_never_applied(target, tiny_model, tmp_path):
+    trainer = await Trainer.start(target, tiny_model, tmp_path, ADAM)
+    start = await trainer.model()
+    good = make_groups(start)
+    bad = [replace(good[1], episodes=(replace(good[1].episodes[2], advantage=math.inf),))]
+    metrics = await trainer.step(bad, 1e-3)
+    assert metrics["num_updates"] == 0 and not math.isfinite(metrics["grad_norm"])
+    assert torch.equal(oracle.flat(await trainer.model()), oracle.flat(start))
+    assert math.isfinite((await trainer.step(good, 1e-3))["grad_norm"])
+
+
+async def test_junk_in_untrained_slots_changes_nothing(target, tiny_model, tmp_path):
+    start, results = oracle.load(tiny_model), []
+    for junk in (0.0, math.nan, -math.inf):
+        groups, trainer = make_groups(start), await Trainer.start(target, tiny_model, tmp_path, CORRECTED)
+        for segment in (segment for group in groups for episode in group.episodes for segment in episode.segments):
+            segment.logprobs[~segment.sampled] = junk
+        await trainer.step(groups, 0.3)
+        results.append(await trainer.model())
+    assert all(oracle.relative_error(start, result, results[0]) < target.update_tolerance for result in results[1:])
+
+
+async def test_a_step_of_zero_advantages_makes_no_update_but_still_checks_logprobs(target, tiny_model, tmp_path):
+    trainer = await Trainer.start(target, tiny_model, tmp_path, ADAM)
+    start = await trainer.model()
+    groups = [replace(g, episodes=tuple(replace(e, advantage=0.0) for e in g.episodes)) for g in make_groups(start, 0)]
+    metrics = await trainer.step(groups, 0.1)
+    assert metrics["num_updates"] == 0
+    assert 1 <= metrics["token_mult_prob_error"] < 1 + target.logprob_tolerance
+    assert torch.equal(oracle.flat(await trainer.model()), oracle.flat(start))

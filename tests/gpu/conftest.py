@@ -1,0 +1,28 @@
+"""The contracts of `tests/contract/` once more, on CUDA and vLLM."""
+
+import pytest
+import torch
+
+from tests.rig.targets import Target
+
+collect_ignore_glob = [] if torch.cuda.device_count() else ["test_*.py"]
+
+
+@pytest.fixture(params=[(b, p) for b in ("torch", "megatron") for p in ("float32", "bfloat16")], ids="-".join)
+def target(request):
+    return Target(request.param[0], "torch", "cuda", request.param[1])
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("megatron", "vllm", {"policy.generation.temperature": 0.5}),
+        ("torch", "vllm", {"policy.generation.top_k": 40, "policy.generation.top_p": 0.9, "recompute": True}),
+        ("megatron", "vllm", {"policy.generation.colocated.offload": True}),
+        ("torch", "torch", {"policy.generation.num_replicas": 2, "policy.generation.colocated.offload": True}),
+    ],
+    ids=["megatron-vllm-cool", "torch-vllm-filtered", "megatron-vllm-offload", "torch-torch-offload"],
+)
+def pairing(request):
+    policy, engine, settings = request.param
+    return Target(policy, engine, "cuda", "bfloat16"), {"cluster.gpu_memory_gib": 10, **settings}

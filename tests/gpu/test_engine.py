@@ -1,0 +1,1 @@
+from tests.contract.test_engine import *  # noqa: F403

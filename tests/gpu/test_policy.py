@@ -1,0 +1,1 @@
+from tests.contract.test_policy import *  # noqa: F403

@@ -1,0 +1,41 @@
+"""A recorded batch with every awkward shape in it."""
+
+import numpy as np
+import torch
+
+from nemo_rl.types import Episode, Group, Segment
+from tests.rig import oracle
+from tests.rig.models import VOCAB_ROWS
+
+
+def make_groups(model, noise=0.3, seed=0):
+    """Replies of 1, 2, 30 and 60 tokens; tool output between turns; a rewritten history; an advantage of 0."""
+    random = np.random.default_rng(seed)
+
+    def tokens(count):
+        return [*random.integers(VOCAB_ROWS, size=count - 1).tolist(), 2]  # the stop token, which is also the pad
+
+    def segment(*parts):
+        ids = np.array([token for part in parts for token in part])
+        sampled = np.array([index % 2 == 1 for index, part in enumerate(parts) for _ in part])
+        logprobs = np.zeros(len(ids), np.float32)
+        with torch.no_grad():
+            logprobs[sampled] = oracle.logprobs(model, ids, sampled).numpy() + random.normal(0, noise, sampled.sum())
+        return Segment(ids, sampled, logprobs)
+
+    first, second = tokens(20), tokens(7)
+    segments = [
+        *([segment(first, tokens(length))] for length in (1, 2, 30, 60)),
+        [segment(second, tokens(4), tokens(5), tokens(3), tokens(2))],
+        [segment(second, tokens(6)), segment(second[:3] + tokens(9), tokens(5))],
+        [segment(second, tokens(3))],
+        [segment(tokens(1), tokens(8))],
+    ]
+    advantages = [1.5, -0.7, 0.4, -1.1, -1.3, 0.9, 0.0, 0.6]
+    episodes = [Episode("ok", tuple(s), advantage=a) for s, a in zip(segments, advantages, strict=True)]
+    return [Group(0, 0, 0, tuple(episodes[4:])), Group(1, 1, 0, tuple(episodes[:4]))]
+
+
+def for_oracle(groups):
+    episodes = [episode for group in groups for episode in group.episodes if episode.advantage is not None]
+    return [([vars(segment) for segment in episode.segments], episode.advantage) for episode in episodes]

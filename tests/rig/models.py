@@ -1,0 +1,55 @@
+"""Tiny random models, with a byte-level tokenizer in which "ab" is also one token."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from nemo_rl.shipped import ROOT
+
+TEMPLATE = (ROOT / "examples/templates/chatml_tools.jinja").read_text()
+BOS, START, END = "<s>", "<|im_start|>", "<|im_end|>"
+VOCAB_ROWS = 272  # The tokenizer has 260 tokens; the rest are spare rows.
+
+
+def make_tokenizer(template=TEMPLATE, auto_bos=False):
+    vocab = [BOS, START, END, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocab)}, [("a", "b")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([BOS, START, END])
+    if auto_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single=f"{BOS} $A", special_tokens=[(BOS, 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=BOS, eos_token=END, pad_token=END, chat_template=template
+    )
+
+
+def make_model(folder, family="llama", seed=0, **changes):
+    """It has dropout, a pad token that is also the stop token, and greedy defaults: none may have any effect."""
+    settings = {
+        "vocab_size": VOCAB_ROWS,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 16384,
+        "tie_word_embeddings": True,
+        "attention_dropout": 0.3,
+        "initializer_range": 0.1,
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+        "pad_token_id": 2,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**settings, **changes}))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():  # Norms and biases start constant, and would hide a mix-up.
+            if parameter.ndim == 1 and "A_log" not in name:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+        model.get_input_embeddings().weight[2].normal_(std=0.1)
+    model.generation_config.update(do_sample=True, top_k=1, temperature=0.1)
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)

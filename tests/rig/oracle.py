@@ -1,0 +1,121 @@
+"""GRPO once more, slowly: one sequence at a time through transformers' own forward pass, in float64.
+
+It shares no code with the package.
+"""
+
+import statistics
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def load(path):
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float64, attn_implementation="eager").eval()
+    model.get_input_embeddings().padding_idx = None
+    return model
+
+
+def logprobs(model, token_ids, sampled, temperature=1.0, top_k=None, top_p=1.0):
+    ids = [int(token) for token in token_ids]
+    logits = model(torch.tensor([ids]), use_cache=False).logits[0].double() / temperature
+    result = []
+    for position in (index for index, flag in enumerate(sampled) if flag):
+        row = logits[position - 1]
+        if top_k is None and top_p == 1:
+            result.append(row[ids[position]] - row.logsumexp(0))
+            continue
+        ranked = row.argsort(descending=True)[:top_k].tolist()
+        allowed, mass = {ids[position]}, 0.0
+        for token, probability in zip(ranked, row[ranked].softmax(0).tolist(), strict=True):
+            if mass < top_p or top_p == 1:
+                allowed.add(token)
+            mass += probability
+        result.append(row[ids[position]] - row[sorted(allowed)].logsumexp(0))
+    return torch.stack(result) if result else torch.zeros(0, dtype=torch.float64)
+
+
+def advantages(rewards, leave_one_out=False, normalize=True):
+    result = []
+    for index, reward in enumerate(rewards):
+        peers = [other for i, other in enumerate(rewards) if not (leave_one_out and i == index)]
+        spread = statistics.stdev(peers) if len(peers) > 1 else 0
+        result.append((reward - statistics.mean(peers)) / (spread + 1e-6 if normalize and spread else 1))
+    return result
+
+
+def episode_loss(cur, prev, gen, ref, advantage, options):
+    """One episode's loss for each token. `options` is the `loss_fn` section."""
+    gspo = options.sequence_level_importance_ratios
+    kind, low = options.truncated_importance_sampling_type, options.truncated_importance_sampling_ratio_min or 0
+    high = options.truncated_importance_sampling_ratio
+    losses = []
+    for t in range(len(cur)):
+        ratio = ((cur - prev).mean() if gspo else cur[t] - prev[t]).exp()
+        clipped = min(max(ratio, 1 - options.ratio_clip_min), 1 + options.ratio_clip_max)
+        loss = max(-advantage * ratio, -advantage * clipped)
+        if options.ratio_clip_c and advantage < 0:
+            loss = min(loss, -advantage * options.ratio_clip_c)
+        if options.use_cispo:
+            loss = -advantage * torch.as_tensor(clipped, dtype=torch.float64).detach() * cur[t]
+        if options.disable_ppo_ratio:
+            loss = -advantage * cur[t]
+        if options.use_importance_sampling_correction:
+            weight = float(((prev - gen).sum() if gspo else prev[t] - gen[t]).exp())
+            judged = float((prev - gen).mean().exp()) if kind == "seq-mask-tis" else weight
+            if kind == "tis":
+                weight = min(max(weight, low), high)
+            elif kind and not low <= judged <= high:
+                weight = 0
+            loss = weight * loss
+        if options.reference_policy_kl_penalty:
+            loss = loss + options.reference_policy_kl_penalty * _kl(cur[t], gen[t], ref[t], options)
+        losses.append(loss + 0 * cur[t])
+    return torch.stack(losses)
+
+
+def _kl(cur, gen, ref, options):
+    gap, weight = ref - cur, (cur - (gen if options.use_on_policy_kl_approximation else cur.detach())).exp()
+    if abs(gap) > options.kl_input_clamp_value:
+        gap, weight = gap.detach().sign() * options.kl_input_clamp_value, weight.detach()
+    value = weight * {"k1": -gap, "k2": gap**2 / 2, "k3": gap.exp() - 1 - gap}[options.reference_policy_kl_type]
+    return min(max(value, -options.kl_output_clamp_value), options.kl_output_clamp_value)
+
+
+def train(model, episodes, config, optimizer, reference=None):
+    """One GRPO step in place, on `(segments, advantage)` pairs whose segments are dicts. Returns losses and norms."""
+    sampling, options = config.policy.generation, config.loss_fn
+
+    def score(scorer, segments):
+        settings = (sampling.temperature, sampling.top_k, sampling.top_p)
+        return torch.cat([logprobs(scorer, each["token_ids"], each["sampled"], *settings) for each in segments])
+
+    with torch.no_grad():
+        before = [(score(model, s), score(reference, s) if reference else None) for s, _ in episodes]
+    size, report = config.policy.train_global_batch_size or len(episodes), []
+    for start in range(0, len(episodes), size):
+        losses = []
+        for (segments, advantage), (prev, ref) in list(zip(episodes, before, strict=True))[start : start + size]:
+            gen = [float(x) for s in segments for x, flag in zip(s["logprobs"], s["sampled"], strict=True) if flag]
+            gen = torch.tensor(gen, dtype=torch.float64)
+            losses.append(episode_loss(score(model, segments), prev, gen, ref, advantage, options))
+        if options.constant_denominator:
+            loss = torch.cat(losses).sum() / (len(losses) * sampling.max_new_tokens)
+        else:
+            loss = torch.cat(losses).mean() if options.token_level_loss else sum(x.mean() for x in losses) / len(losses)
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.policy.max_grad_norm or float("inf"))
+        optimizer.step()
+        report.append((loss.item(), norm.item()))
+    return report
+
+
+def flat(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def relative_error(start, got, wanted):
+    """Of the change of the weights."""
+    moved = flat(wanted) - flat(start)
+    assert moved.norm() > 0
+    return float((flat(got) - flat(wanted)).norm() / moved.norm())
