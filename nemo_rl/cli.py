@@ -39,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def _train(recipe: str, overrides: Sequence[str]) -> int:
+    sys.dont_write_bytecode = False  # as for our children
     log.addHandler(handler := _Handler())
     log.setLevel(logging.INFO)
     log.propagate = False

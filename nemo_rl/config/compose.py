@@ -11,7 +11,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import OverrideType
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -62,9 +62,9 @@ def _compose(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
         body = OmegaConf.create(text.decode(yaml.reader.Reader(text).encoding or "utf-8"))
     except yaml.YAMLError as error:
         raise InputError(f"{path}: {error}".replace('in "<unicode string>", ', "at ")) from None
-    if not OmegaConf.is_dict(body):
+    if not isinstance(body, DictConfig):
         raise InputError(f"{path}: a recipe is a mapping of keys to values")
-    defaults = OmegaConf.to_container(body.pop("defaults", None) or OmegaConf.create(["grpo"]))  # type: ignore[arg-type]
+    defaults = OmegaConf.to_container(body.pop("defaults", None) or OmegaConf.create(["grpo"]))
     assert isinstance(defaults, list)
     if "_self_" not in defaults:  # Hydra wants `override` entries last.
         tail = [

@@ -107,7 +107,7 @@ class GymServers:
     async def _resolve(self) -> None:
         initial = {"config_paths": self._config.config_paths, **self._config.overrides, **self._policy}
         env = {**self._env, "NEMO_RL_GYM_CONFIG": json.dumps(initial)}
-        command = [self._python, "-P", Path(__file__).with_name("gym_resolve.py")]
+        command = (self._python, "-P", Path(__file__).with_name("gym_resolve.py"))
         child = await self._children.start("gym config", command, env, cwd=self._root)
         try:
             answer = await asyncio.wait_for(child.message(), self._config.startup_timeout_s)

@@ -43,13 +43,8 @@ class RewardPool:
     async def start(self) -> None:
         scratch = scratch_folder()
         self._address = scratch / "reward"
-        command = [
-            sys.executable,
-            "-P",
-            Path(__file__).with_name("reward_server.py"),
-            self._config.reward,
-            self._address,
-        ]
+        script = Path(__file__).with_name("reward_server.py")
+        command = (sys.executable, "-P", script, self._config.reward, self._address)
         # It is the user's own code, so it gets the user's own environment.
         env = {**os.environ, "PYTHONUNBUFFERED": "1"}
         self._server = await self._children.start("reward function", command, env, scratch=scratch, echo=True)
@@ -79,7 +74,7 @@ class RewardPool:
         result = json.loads(answer) if answer else {"error": "the reward function's process died"}
         if "error" in result:
             raise RolloutError(self._children.redact(result["error"]))
-        return result["reward"]
+        return float(result["reward"])
 
     async def close(self) -> None:
         for process in self._all:

@@ -144,7 +144,7 @@ class PolicyWorker(ABC):
         for storage, size, copy in self._parked:
             storage.resize_(size)
             if copy is None:
-                storage.fill_(0)
+                torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage).zero_()
             else:
                 storage.copy_(copy.untyped_storage())
         self._parked.clear()

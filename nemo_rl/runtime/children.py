@@ -37,6 +37,7 @@ class Children:
             for name, value in os.environ.items()
             if _matches(name, config.cluster.pass_env) or (_matches(name, _INHERITED) and not is_secret(name))
         }
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so each start would take thrice as long.
         self.env |= {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
     async def start(

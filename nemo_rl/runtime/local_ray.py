@@ -4,8 +4,10 @@ import asyncio
 import secrets
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from nemo_rl.errors import ComponentError
 from nemo_rl.runtime.children import Child, Children, scratch_folder
 
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process, so it cannot differ between runs.
@@ -25,6 +27,12 @@ class LocalRay:
 
     async def start(self, cpus: int, gpus: int, store_bytes: int, python: str | Path = sys.executable) -> str:
         """Returns its address."""
+        with suppress(ComponentError):  # Ray gives its agents a fixed 15 s, which a first start can exceed.
+            return await self._start(cpus, gpus, store_bytes, python)
+        await self.close()
+        return await self._start(cpus, gpus, store_bytes, python)
+
+    async def _start(self, cpus: int, gpus: int, store_bytes: int, python: str | Path) -> str:
         scratch = scratch_folder()
         # Ray 2.61 asks three cloud metadata addresses at start-up, even with usage statistics and the dashboard off,
         # unless this file is in its HOME.

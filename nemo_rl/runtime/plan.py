@@ -14,7 +14,7 @@ from nemo_rl.types import EngineSpec, ModelInfo, PolicySpec
 GIB = 2**30
 _TRAINER_EXTRA = 3 * GIB  # CUDA's context, the head's chunk and the weight bucket
 _ENGINE_EXTRA = 2 * GIB  # context, graphs and activations
-_MAX_MICRO_BATCH = 65536  # Past this, nothing gets faster.
+_MAX_ACTIVATIONS = 24 * GIB  # A larger micro-batch is no faster.
 
 
 @dataclass(frozen=True)
@@ -194,4 +194,4 @@ class _Memory:
             kv = int(min(share * self._total, usable)) - replicas * self.engine
         kv = max(kv // replicas, self._kv_least, GIB // 4)
         room = usable - self._trainer - (replicas * (self.engine + kv) if shared else replicas * GIB)
-        return kv, min(max(room // self._token, 1024), _MAX_MICRO_BATCH)
+        return kv, min(max(min(room, _MAX_ACTIVATIONS) // self._token, 1024), 65536)

@@ -54,7 +54,8 @@ class Replicas:
 
     def _home(self, group: int) -> Worker:
         """A group stays on one replica, which has its prompt cached. A new one goes to the least loaded."""
-        home = self._homes[group] = self._homes.pop(group, None) or min(self._loads, key=self._loads.__getitem__)
+        home = self._homes.setdefault(group, min(self._loads, key=self._loads.__getitem__))
+        self._homes.move_to_end(group)
         self._loads[home] = self._loads.pop(home)  # to the back, so that ties go round
         if len(self._homes) > _REMEMBERED_GROUPS:
             self._homes.popitem(last=False)

@@ -111,7 +111,7 @@ class Receiver:
 def _group(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:
     """A group of its own, since trainer and engine each have their default one."""
     if device.type == "cuda":
-        return dist.ProcessGroupNCCL(store, rank, size, _TIMEOUT)
+        return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
     return dist.ProcessGroupGloo(store, rank, size, _TIMEOUT)
 
 

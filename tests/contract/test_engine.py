@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -35,7 +34,7 @@ class Pair:
     def __init__(self, target, config, folder):
         self.target, self.config, self.folder = target, config, folder
         self.files, self.fleet = ModelFiles(config.policy), Fleet(Children(config, Redactor(config)))
-        self.versions = itertools.count()
+        self.versions, self.seeds = itertools.count(), itertools.count()
 
     async def start(self):
         self.plan = make_plan(self.config, self.files.info, find_gpus(self.config))
@@ -44,8 +43,8 @@ class Pair:
         await self.move(lr=0.0)
 
     async def train(self, lr):
-        # Only discouraging episodes: the others would teach the model to stop at once.
-        groups = [replace(g, episodes=[e for e in g.episodes if e.advantage < 0]) for g in make_groups(self.model)]
+        # Fresh tokens each time: the same ones again and again would teach the model to stop at once.
+        groups = make_groups(self.model, seed=next(self.seeds))
         await train(self.fleet.policy, groups, lr, self.config, Packing(256))
         await self.fleet.policy.save(self.folder)
         self.files.save(self.folder / "model", "float32")

@@ -42,11 +42,18 @@ OPTIONS = {
     "clamped kl": {**KL, "loss_fn.kl_input_clamp_value": 0.4, "loss_fn.kl_output_clamp_value": 0.03},
     "on-policy kl": {**KL, "loss_fn.use_on_policy_kl_approximation": True},
     "correction": CORRECTED,
-    **{k: {**CORRECTED, **BOUNDS, "loss_fn.truncated_importance_sampling_type": k} for k in ("tis", "icepop", "seq-mask-tis")},
+    **{
+        k: {**CORRECTED, **BOUNDS, "loss_fn.truncated_importance_sampling_type": k}
+        for k in ("tis", "icepop", "seq-mask-tis")
+    },
     "temperature": {"policy.generation.temperature": 0.6},
     "top-k and top-p": {"policy.generation.top_k": 50, "policy.generation.top_p": 0.7},
     "clipped gradient": {"policy.max_grad_norm": 0.5},
-    "momentum and decay": {**TWO_UPDATES, "policy.optimizer.kwargs.momentum": 0.9, "policy.optimizer.kwargs.weight_decay": 0.1},
+    "momentum and decay": {
+        **TWO_UPDATES,
+        "policy.optimizer.kwargs.momentum": 0.9,
+        "policy.optimizer.kwargs.weight_decay": 0.1,
+    },
 }
 ARCHITECTURES = {
     "untied llama": ("llama", {"tie_word_embeddings": False}),
@@ -191,7 +198,9 @@ async def test_adam_equals_the_oracle_across_a_resume(target, tiny_model, tmp_pa
         for trainer in (unbroken, resumed) if index else ():
             await trainer.step(groups, 1e-3)
     assert oracle.relative_error(start, await unbroken.model(), wanted) < (1e-3 if target.exact else 0.15)
-    assert oracle.relative_error(start, await resumed.model(), await unbroken.model()) < (1e-4 if target.exact else 0.05)
+    assert oracle.relative_error(start, await resumed.model(), await unbroken.model()) < (
+        1e-4 if target.exact else 0.05
+    )
 
 
 async def test_bfloat16_keeps_float32_master_weights_through_a_checkpoint(target, tiny_model, tmp_path):

@@ -46,7 +46,9 @@ def large_shape(tokenizer_path: str, folder: Path) -> str:
         tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
         layers = {"num_hidden_layers": 28, "hidden_size": 1536, "intermediate_size": 8960, "tie_word_embeddings": True}
         tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
-        config = Qwen2Config(vocab_size=len(tokenizer), num_attention_heads=12, num_key_value_heads=2, **layers, **tokens)
+        config = Qwen2Config(
+            vocab_size=len(tokenizer), num_attention_heads=12, num_key_value_heads=2, **layers, **tokens
+        )
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -101,7 +103,16 @@ def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Pa
 def trl(arguments: argparse.Namespace, model: str, data: Path) -> dict[str, Any]:
     micro_batch = arguments.trl_micro_batch or TRL_MICRO_BATCH.get((arguments.shape, arguments.workload), 8)
     result = data.with_name("trl.json")
-    command = [sys.executable, HERE / "trl_peer.py", model, data, arguments.workload, micro_batch, arguments.steps, result]
+    command = [
+        sys.executable,
+        HERE / "trl_peer.py",
+        model,
+        data,
+        arguments.workload,
+        micro_batch,
+        arguments.steps,
+        result,
+    ]
     subprocess.run(list(map(str, command)), stdout=sys.stderr, check=True)
     return json.loads(result.read_text())
 
@@ -110,7 +121,9 @@ def show(name: str, report: dict[str, Any]) -> float:
     steps, tokens = report.pop("steps_s"), report.pop("tokens")
     step = median(steps[WARM_UP_STEPS:])
     figures = {"step_s": step, "sampled_tokens_per_s": fmean(tokens[WARM_UP_STEPS:]) / step, **report}
-    print(f"{name}:", *(f"{key}={value:.5g}" for key, value in figures.items()), f"steps={[round(s, 2) for s in steps]}")
+    print(
+        f"{name}:", *(f"{key}={value:.5g}" for key, value in figures.items()), f"steps={[round(s, 2) for s in steps]}"
+    )
     return step
 
 
