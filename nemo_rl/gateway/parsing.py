@@ -12,6 +12,7 @@ type Tools = Mapping[str, Json]  # each declared tool's JSON schema, by name
 
 MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})  # kept in the text even if special
 _DECODER = json.JSONDecoder()
+_MAX_BAD_CALLS = 32  # Each can cost a pass over the text, and a model in a loop writes thousands.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ToolFormat(Protocol):
     """How one family of models writes a call."""
 
     opening: re.Pattern[str]
+    amid_text: bool  # whether a reply may hold anything beside its calls
 
     def read(self, text: str, start: int, tools: Tools) -> tuple[ToolCall, int]:
         """The call that follows an opening at `start`, and its end. Raises ValueError if there is none."""
@@ -40,6 +42,7 @@ class Hermes:
     """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, as Hermes, Qwen2.5 and Qwen3 write it."""
 
     opening = re.compile(r"<tool_call>\s*")
+    amid_text = True
     _closing = re.compile(r"\s*</tool_call>")
 
     def read(self, text: str, start: int, tools: Tools) -> tuple[ToolCall, int]:
@@ -51,19 +54,20 @@ class Llama3Json:
     """The whole reply is `{"name": ..., "parameters": {...}}`, or several with semicolons between."""
 
     opening = re.compile(r"\A\s*(?=\{)|(?<=\})\s*;\s*(?=\{)")
-    _closing = re.compile(r"(?=\s*(;|\Z))")
+    amid_text = False
 
     def read(self, text: str, start: int, tools: Tools) -> tuple[ToolCall, int]:
         value, end = _DECODER.raw_decode(text, start)
-        return _from_json(value), _expect(self._closing, text, end).end()
+        return _from_json(value), end
 
 
 class Qwen3Xml:
     """`<tool_call><function=NAME><parameter=KEY>value</parameter></function></tool_call>`, from Qwen3-Coder on."""
 
     opening = re.compile(r"<tool_call>\s*")
+    amid_text = True
     _function = re.compile(r"<function=([^<>\s]+)>")
-    _parameter = re.compile(r"\s*<parameter=([^<>\s]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+    _parameter = re.compile(r"\s*<parameter=([^<>\s]+)>\n?((?:(?!<parameter=).)*?)\n?</parameter>", re.DOTALL)
     _closing = re.compile(r"\s*</function>\s*</tool_call>")
 
     def read(self, text: str, start: int, tools: Tools) -> tuple[ToolCall, int]:
@@ -108,19 +112,25 @@ def parse(text: str, tools: Tools, tool_format: ToolFormat, parse_reasoning: boo
 
 
 def _take_calls(text: str, tools: Tools, tool_format: ToolFormat) -> tuple[str, tuple[ToolCall, ...]]:
-    kept, calls, done = "", [], 0
+    kept, calls, done, bad = [], [], 0, 0
     for opening in tool_format.opening.finditer(text) if tools else ():
+        if bad == _MAX_BAD_CALLS:
+            break
         if opening.start() < done:
             continue
         try:
             call, end = tool_format.read(text, opening.end(), tools)
             json.dumps(call.arguments, allow_nan=False, ensure_ascii=False).encode()  # it must survive the wire
         except (ValueError, RecursionError):
+            call = None
+        if call is None or call.name not in tools:  # Gym would use any name as a URL path.
+            bad += 1
             continue
-        if call.name in tools:  # Gym would use any name as a URL path.
-            kept, done = kept + text[done : opening.start()], end
-            calls.append(call)
-    return ((kept + text[done:]).strip() if calls else text), tuple(calls)
+        kept.append(text[done : opening.start()])
+        calls.append(call)
+        done = end
+    content = "".join([*kept, text[done:]]).strip()
+    return (content, tuple(calls)) if calls and (tool_format.amid_text or content in ("", ";")) else (text, ())
 
 
 def _expect(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str]:

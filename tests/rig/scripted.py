@@ -1,0 +1,85 @@
+"""An engine that says what it is told to, behind the real gateway."""
+
+from collections import deque
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+
+from nemo_rl.gateway.chat import Chat
+from nemo_rl.gateway.chat_format import ChatFormat
+from nemo_rl.gateway.server import Gateway
+from nemo_rl.types import Generation, ModelInfo, Turn
+from tests.rig.configs import make_config
+from tests.rig.models import VOCAB_ROWS, make_tokenizer
+
+PLAIN = make_tokenizer()
+STOP = PLAIN.eos_token_id
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"x": {"type": "integer"}}}}}]
+
+
+def template(name):
+    return (Path(__file__).parent / "templates" / f"{name}.jinja").read_text()
+
+
+def spell(text, stop=True):
+    """One id for each byte, which is not how the tokenizer would write "ab"."""
+    return [token for char in text for token in PLAIN.encode(char)] + [STOP] * stop
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+class ScriptedEngine:
+    """No two tokens get the same logprob, so a logprob identifies its token wherever it ends up."""
+
+    idle_seconds = 0.0
+
+    def __init__(self):
+        self.script, self.requests, self.turns = deque(), [], []
+        self._sampled = 0
+
+    async def gate(self):
+        """Replace this to hold or to fail a request."""
+
+    async def generate(self, request):
+        self.requests.append(request)
+        await self.gate()
+        ids = (self.script.popleft() if self.script else spell("ok"))[: request.max_tokens]
+        generation = Generation(ids, [-(self._sampled + n + 1) / 1024 for n in range(len(ids))])
+        self._sampled += len(ids)
+        self.turns.append(Turn(list(request.prompt_ids), generation))
+        return generation
+
+
+class Served:
+    def __init__(self, engine, chat, gateway, http):
+        self.engine, self.chat, self.gateway, self.http = engine, chat, gateway, http
+
+    async def post(self, body, path="/v1/chat/completions"):
+        async with self.http.post(path, **{"data" if isinstance(body, bytes) else "json": body}) as response:
+            return response.status, await response.json()
+
+    async def say(self, ids, messages, **options):
+        """The choice that comes back when the engine samples `ids`."""
+        self.engine.script.append(ids)
+        status, body = await self.post({"messages": messages, **options})
+        assert status == 200, body
+        return body["choices"][0]
+
+
+@asynccontextmanager
+async def serve(settings=None, tokenizer=None, stop_ids=None, rows=VOCAB_ROWS):
+    config = make_config({"policy.model_name": "tiny", "policy.max_total_sequence_length": 4096}, settings or {})
+    tokenizer = tokenizer or make_tokenizer()
+    model = ModelInfo("", "", "llama", rows, stop_ids or (tokenizer.eos_token_id,), {}, None, (), 0, 0, 0)
+    engine = ScriptedEngine()
+    chat, gateway = Chat(engine, ChatFormat(tokenizer, model, config.policy), config), Gateway(config.policy)
+    try:
+        await gateway.serve(chat)
+        headers, connector = {"Authorization": f"Bearer {gateway.token}"}, aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(gateway.url, headers=headers, connector=connector) as http:
+            yield Served(engine, chat, gateway, http)
+    finally:
+        await gateway.close()
