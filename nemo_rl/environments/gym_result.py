@@ -1,11 +1,13 @@
 """Reads the result of a Gym agent's `/run`."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nemo_rl.errors import RolloutError
-from nemo_rl.types import Generation, Json, Outcome, Turn
+from nemo_rl.types import Generation, Outcome, Turn
+
+type _Id = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class _Item(BaseModel):
@@ -14,8 +16,8 @@ class _Item(BaseModel):
     type: str = "message"
     role: str | None = None
     content: Any = None
-    prompt_token_ids: list[int] | None = None
-    generation_token_ids: list[int] | None = None
+    prompt_token_ids: list[_Id] | None = None
+    generation_token_ids: list[_Id] | None = None
     generation_log_probs: list[float] | None = None
 
     @property
@@ -38,7 +40,7 @@ class _Result(BaseModel):
     reward: float
     response: _Response
     mask_sample: bool | None = None
-    instance_config: Json | None = None  # Gym 0.4.0's agents put `mask_sample` here.
+    instance_config: Any = None  # Gym 0.4.0's agents put `mask_sample` here.
 
 
 def read_result(body: Any, agent: str, truncated: bool) -> Outcome:
@@ -62,11 +64,12 @@ def read_result(body: Any, agent: str, truncated: bool) -> Outcome:
             "as in vllm_model_for_training.yaml, and the agent must pass its output items on whole"
         )
     extra = result.model_extra or {}
+    instance = result.instance_config if isinstance(result.instance_config, dict) else {}
     return Outcome(
         turns=turns,
         reward=result.reward,
         truncated=truncated or bool(result.response.incomplete_details),
-        masked=bool(result.mask_sample or (result.instance_config or {}).get("mask_sample")),
+        masked=bool(result.mask_sample or instance.get("mask_sample")),
         agent=agent,
         metrics={k: float(v) for k, v in extra.items() if isinstance(v, int | float) and abs(v) < 1e300},
     )
