@@ -1,5 +1,6 @@
 """Conversations become token ids, and token ids become replies. Sampled ids are spliced, never tokenized again."""
 
+import json
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -31,8 +32,7 @@ class ChatFormat:
 
     def prompt_ids(self, request: ChatRequest) -> list[int]:
         text = self._template.render(request, request.messages)
-        if len(text) > self._max_chars:
-            raise ContextOverflowError(f"the prompt has {len(text)} characters")
+        self._check_length(text)
         ids = self._splice(request, text)
         if ids is None:
             return self.encode(text)
@@ -41,6 +41,12 @@ class ChatFormat:
             self._served.popitem(last=False)
         return ids
 
+    def raw_ids(self, text: str, bos: bool) -> list[int]:
+        """Text that no template has seen. With `bos`, it gets the one BOS that the tokenizer would give it."""
+        self._check_length(text)
+        ids, lead = self.encode(text), [self._tokenizer.bos_token_id]
+        return lead + ids if bos and self._template.adds_bos and ids[:1] != lead else ids
+
     def text(self, ids: Sequence[int]) -> str:
         """Without special tokens, and without the model's spare rows, which have no text."""
         visible = [token for token in ids if token not in self._hidden]
@@ -48,7 +54,14 @@ class ChatFormat:
 
     def reply(self, text: str, request: ChatRequest) -> Reply:
         reply = parse(text, request.callable_tools, self._tool_format, self._config.generation.parse_reasoning)
-        return reply if request.parallel_tool_calls else Reply(reply.content, reply.reasoning, reply.tool_calls[:1])
+        if request.parallel_tool_calls and not self._template.one_call_only:
+            return reply
+        return Reply(reply.content, reply.reasoning, reply.tool_calls[:1])
+
+    def _check_length(self, text: str) -> None:
+        """Tokenizing blocks every rollout, so text that cannot fit is refused before that."""
+        if len(text) > self._max_chars:
+            raise ContextOverflowError(f"the prompt has {len(text)} characters")
 
     def _encode(self, text: str) -> list[int]:
         # The template writes any BOS itself.
@@ -62,16 +75,19 @@ class ChatFormat:
         if not (index and last.prompt_token_ids and last.generation_token_ids):
             return None
         before, sampled = last.prompt_token_ids, last.generation_token_ids
-        if not all(0 <= token < self._vocab_size for token in sampled):
-            raise InvalidRequestError(f"messages.{index}.generation_token_ids: not in the vocabulary")
+        if min(before + sampled) < 0 or max(before + sampled) >= self._vocab_size:
+            raise InvalidRequestError(f"messages.{index}: a token id is not in the vocabulary")
 
-        head = self._template.render(request, messages[:index])
+        marked = [*messages[:index], Message(role="assistant", content=_MARK), *messages[index + 1 :]]
+        try:
+            head = self._template.render(request, messages[:index])
+            _, found, tail = self._template.render(request, marked).partition(_MARK)
+        except InvalidRequestError:  # The template took the request itself; it only refuses these stand-ins.
+            return None
         same_history = (hash(head), hash(tuple(before))) in self._served or self.encode(head) == before
         if not (same_history and text.startswith(head) and self._same_reply(last, sampled, request)):
             return None
 
-        marked = [*messages[:index], Message(role="assistant", content=_MARK), *messages[index + 1 :]]
-        _, found, tail = self._template.render(request, marked).partition(_MARK)
         # The template closes a turn with a stop token. If one was sampled, that one stands.
         closing = next((stop for stop in self._stop_texts if tail.lstrip().startswith(stop)), None)
         rest = tail.partition(closing)[2] if closing else tail
@@ -79,28 +95,29 @@ class ChatFormat:
             return None
         if not self._keeps_thought(sampled, text[len(head) : len(text) - len(rest)]):
             return None
-        return before + sampled + self._continuation(rest if sampled[-1] in self.stop_ids else tail, closing)
+        if closing and sampled[-1] in self.stop_ids:
+            return before + sampled + self._continuation(rest, after=closing)
+        return before + sampled + self._continuation(tail, after="\n")
 
     def _same_reply(self, message: Message, sampled: list[int], request: ChatRequest) -> bool:
         """Whether the message still says what was sampled. Spacing may differ."""
         reply = self.reply(self.text(sampled), request)
         calls = [(call.function.name, arguments(call.function)) for call in message.tool_calls or ()]
+        made = [(call.name, call.arguments) for call in reply.tool_calls]
         given = parse(message.content, {}, self._tool_format)  # a harness may put the thought back into the content
         said = parse(reply.content, {}, self._tool_format)
         return (
             given.content.strip() == said.content.strip()
             and (message.thought or given.reasoning or "").strip() == (reply.reasoning or said.reasoning or "").strip()
-            and calls == [(call.name, call.arguments) for call in reply.tool_calls]
+            and json.dumps(calls, sort_keys=True) == json.dumps(made, sort_keys=True)  # to Python, true equals 1
         )
 
     def _keeps_thought(self, sampled: list[int], rendered: str) -> bool:
         """Some templates drop the thinking of earlier turns. The model must then not see it either."""
-        thought = parse(self.text(sampled), {}, self._tool_format).reasoning
-        return thought is None or ("</think>" in rendered and thought.strip() in rendered)
+        thought, end, _ = self.text(sampled).partition("</think>")
+        return not end or (end in rendered and thought.rpartition("<think>")[2].strip() in rendered)
 
-    def _continuation(self, text: str, after: str | None) -> list[int]:
+    def _continuation(self, text: str, after: str) -> list[int]:
         """Ids for text in mid-sequence. On its own, a SentencePiece tokenizer would give it a leading space."""
-        if after is None or text.lstrip().startswith(after):
-            return self._encode(text)
         lead, ids = self._encode(after), self._encode(after + text)
         return ids[len(lead) :] if ids[: len(lead)] == lead else self._encode(text)

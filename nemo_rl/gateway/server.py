@@ -133,7 +133,7 @@ class Gateway:
     async def _tokenize(self, http: web.Request) -> web.Response:
         body = await _body(http)
         if isinstance(body, dict) and isinstance(body.get("prompt"), str):
-            tokens = self._chat.format.encode(body["prompt"])
+            tokens = self._chat.format.raw_ids(body["prompt"], bos=body.get("add_special_tokens") is not False)
         else:
             tokens = self._chat.format.prompt_ids(read_request(body))
         return _json({"tokens": tokens, "count": len(tokens), "max_model_len": self._config.max_total_sequence_length})
@@ -141,10 +141,12 @@ class Gateway:
 
 async def _body(request: web.Request) -> Any:
     try:
+        if (request.content_length or 0) > MAX_REQUEST_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES)
         return orjson.loads(await request.read())
     except web.HTTPRequestEntityTooLarge:
         raise InvalidRequestError(f"the request is larger than {MAX_REQUEST_BYTES} bytes") from None
-    except orjson.JSONDecodeError as error:
+    except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
         raise InvalidRequestError(f"the body is not JSON: {error}") from None
 
 

@@ -9,10 +9,11 @@ import jinja2
 
 from nemo_rl.config.schema import Tokenizer
 from nemo_rl.errors import InputError
-from nemo_rl.gateway.requests import ChatRequest, Function, InvalidRequestError, Message
+from nemo_rl.gateway.requests import Call, ChatRequest, Function, InvalidRequestError, Message
 from nemo_rl.types import Json
 
 _RAW_TEXT = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_RAW_BOS = "{% if not messages[0].content.startswith(bos_token) %}{{ bos_token }}{% endif %}"
 _PROBE = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": {"properties": {}}}}
 
 
@@ -20,11 +21,11 @@ class Template:
     def __init__(self, tokenizer: Any, config: Tokenizer) -> None:
         """The chosen template is also set on `tokenizer`, so that it is saved with the model."""
         self._tokenizer, self._variables = tokenizer, config.chat_template_kwargs or {}
+        self.adds_bos: bool = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         if config.chat_template:
             tokenizer.chat_template = _read(config.chat_template)
         if not tokenizer.chat_template:  # a base model: its prompts are plain text
-            adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-            tokenizer.chat_template = "{{ bos_token }}" * adds_bos + _RAW_TEXT
+            tokenizer.chat_template = _RAW_BOS * self.adds_bos + _RAW_TEXT
         self.source: str = tokenizer.get_chat_template(tools=[_PROBE])
         hello = [Message(role="user", content="Hello")]
         try:
@@ -35,6 +36,8 @@ class Template:
             self.carries_tools = "probe_tool" in self._apply(hello, [_PROBE], {})
         except InvalidRequestError:  # It tried to, and wanted more of a schema.
             self.carries_tools = True
+        # Llama 3's refuses a turn with two calls, which would fail the rollout on its next turn.
+        self.one_call_only = self._accepts_calls(1) and not self._accepts_calls(2)
 
     def render(self, request: ChatRequest, messages: Sequence[Message]) -> str:
         """`messages` with the request's tools and variables, up to where the model's reply starts."""
@@ -45,17 +48,27 @@ class Template:
             )
         return self._apply(messages, request.tools, request.chat_template_kwargs)
 
+    def _accepts_calls(self, count: int) -> bool:
+        calls = [Call(id=f"call_1_{index}", function=Function(name="probe_tool")) for index in range(count)]
+        try:
+            self._apply([Message(role="user", content="Hi"), Message(role="assistant", tool_calls=calls)], [], {})
+        except InvalidRequestError:
+            return False
+        return True
+
     def _apply(self, messages: Sequence[Message], tools: list[Json], variables: Json) -> str:
         options = {**self._variables, **variables}
         if reserved := options.keys() & {"chat_template", "tokenize", "tools", "continue_final_message"}:
             raise InvalidRequestError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
         try:
             conversation = [self._for_template(message) for message in messages]
-            return self._tokenizer.apply_chat_template(
+            text: str = self._tokenizer.apply_chat_template(
                 conversation, tools=tools or None, add_generation_prompt=True, tokenize=False, **options
             )
+            text.encode()  # A call's arguments can escape half a surrogate pair, which no tokenizer takes.
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the chat template rejects these messages: {error}") from None
+        return text
 
     def _for_template(self, message: Message) -> Json:
         role = "system" if message.role == "developer" and "developer" not in self.source else message.role
