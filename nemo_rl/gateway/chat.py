@@ -1,6 +1,7 @@
 """One model call, within the limits of the run and of its rollout."""
 
 import logging
+import math
 import uuid
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from nemo_rl.config.schema import Config
-from nemo_rl.errors import ContextOverflowError
+from nemo_rl.errors import ComponentError, ContextOverflowError
 from nemo_rl.gateway.chat_format import ChatFormat
 from nemo_rl.gateway.requests import ChatRequest, InvalidRequestError
 from nemo_rl.protocols import Engine
@@ -28,6 +29,7 @@ class Session:
     group: int
     seed: int
     calls: int = 0
+    turns: int = 0  # the calls that got a reply; Gym repeats one that fails
     truncated: bool = False
     error: str | None = None  # Gym 0.4.0 does not pass the text of a 500 on
 
@@ -78,6 +80,9 @@ class Chat:
         seed = derive_seed(session.seed, session.calls, request.seed or 0)
         session.calls += 1
         generation = await self._engine.generate(GenerationRequest(prompt_ids, max_tokens, seed, session.group))
+        if not (0 < len(generation.token_ids) == len(generation.logprobs) and math.isfinite(sum(generation.logprobs))):
+            raise ComponentError("engine", "its reply is empty, or lacks a finite logprob for each token")
+        session.turns += 1
         text = self.format.text(generation.token_ids)
         if any(stop in text for stop in request.stop):
             generation, text = self._cut(generation, request.stop)
@@ -87,9 +92,9 @@ class Chat:
         return Completion(Turn(prompt_ids, generation), text, truncated)
 
     def _admit(self, request: ChatRequest, session: Session) -> list[int]:
-        if session.calls >= self._config.grpo.max_rollout_turns:
+        if session.turns >= self._config.grpo.max_rollout_turns:
             # An overflow is the one error after which Gym still scores the episode.
-            raise ContextOverflowError(f"the rollout has had its {session.calls} turns (grpo.max_rollout_turns)")
+            raise ContextOverflowError(f"the rollout has had its {session.turns} turns (grpo.max_rollout_turns)")
         prompt_ids = self.format.prompt_ids(request)
         if not prompt_ids:
             raise InvalidRequestError("the prompt is empty")

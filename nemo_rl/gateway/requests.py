@@ -2,9 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    Field,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from nemo_rl.types import Json
+
+type Items[T] = Annotated[list[T], FailFast()]  # An error for each of a million items would stall every rollout.
 
 _NO_EFFECT = frozenset({"return_tokens_as_token_ids", "return_token_ids", "user", "store", "service_tier"})
 _ONLY: dict[str, Any] = {
@@ -42,10 +53,10 @@ class Message(BaseModel):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
-    prompt_token_ids: list[StrictInt] | None = None
-    generation_token_ids: list[StrictInt] | None = None
+    prompt_token_ids: Items[StrictInt] | None = None
+    generation_token_ids: Items[StrictInt] | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -64,14 +75,14 @@ class Message(BaseModel):
 class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     model: str | None = None
-    tools: list[Json] = []
+    tools: Items[Json] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    stop: list[Annotated[str, Field(min_length=1)]] = []
+    stop: Items[Annotated[str, Field(min_length=1)]] = Field([], max_length=64)
     seed: int | None = None
     logprobs: bool = False
     metadata: Json = {}
@@ -110,5 +121,7 @@ def read_request(body: Any) -> ChatRequest:
     try:
         return ChatRequest.model_validate(body)
     except ValidationError as error:
-        problems = (f"{'.'.join(map(str, each['loc'])) or 'request'}: {each['msg']}" for each in error.errors()[:5])
+        problems = (
+            f"{'.'.join(map(str, each['loc'])) or 'request':.200}: {each['msg']}" for each in error.errors()[:5]
+        )
         raise InvalidRequestError("; ".join(problems)) from None
