@@ -7,6 +7,7 @@ import secrets
 import socket
 import time
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
@@ -115,7 +116,7 @@ class Gateway:
                 }
                 for index, call in enumerate(reply.tool_calls)
             ]
-        entries = (
+        entries: Iterator[Json] = (
             {"token": f"token_id:{token}", "logprob": logprob, "bytes": None, "top_logprobs": []}
             for token, logprob in zip(generation.token_ids, generation.logprobs, strict=True)
         )

@@ -13,7 +13,6 @@ from nemo_rl.gateway.requests import Call, ChatRequest, Function, InvalidRequest
 from nemo_rl.types import Json
 
 _RAW_TEXT = "{% for message in messages %}{{ message.content }}{% endfor %}"
-_RAW_BOS = "{% if not messages[0].content.startswith(bos_token) %}{{ bos_token }}{% endif %}"
 _PROBE = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": {"properties": {}}}}
 
 
@@ -25,7 +24,7 @@ class Template:
         if config.chat_template:
             tokenizer.chat_template = _read(config.chat_template)
         if not tokenizer.chat_template:  # a base model: its prompts are plain text
-            tokenizer.chat_template = _RAW_BOS * self.adds_bos + _RAW_TEXT
+            tokenizer.chat_template = (_bos_template(tokenizer) if self.adds_bos else "") + _RAW_TEXT
         self.source: str = tokenizer.get_chat_template(tools=[_PROBE])
         hello = [Message(role="user", content="Hello")]
         try:
@@ -96,6 +95,12 @@ def arguments(function: Function) -> Any:
         return json.loads(function.arguments) if isinstance(function.arguments, str) else function.arguments
     except (ValueError, RecursionError):
         return function.arguments
+
+
+def _bos_template(tokenizer: Any) -> str:
+    """SentencePiece puts a space before plain text, but not before text that follows a written BOS."""
+    space = " " * (tokenizer.encode(f"{tokenizer.bos_token} a", add_special_tokens=False) == tokenizer.encode("a"))
+    return "{% if not messages[0].content.startswith(bos_token) %}{{ bos_token }}" + space + "{% endif %}"
 
 
 def _read(template: str) -> str:

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from nemo_rl.rollout.segments import to_segments
@@ -226,7 +226,8 @@ def space_prefixing_tokenizer(source):
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
     tokenizer.add_special_tokens([BOS, START, END])
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, chat_template=source)
+    tokenizer.post_processor = processors.TemplateProcessing(single=f"{BOS} $A", special_tokens=[(BOS, 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=BOS, eos_token=END, chat_template=source)
 
 
 @pytest.mark.parametrize(("closing", "stops"), [(END, True), (END, False), ("|", False)])
@@ -235,4 +236,12 @@ async def test_a_splice_adds_no_space_of_its_own(closing, stops):
     reply = tokenizer.convert_tokens_to_ids(["h", "i"]) + [STOP] * stops
     async with serve(tokenizer=tokenizer) as served:
         await play(served, [reply, reply], tools=None)
-    assert served.engine.turns[1].prompt_ids == tokenizer.encode(closing.join(["go", "hi", "USER ab", ""]))
+    whole = closing.join(["go", "hi", "USER ab", ""])
+    assert served.engine.turns[1].prompt_ids == tokenizer.encode(whole, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("make", [space_prefixing_tokenizer, lambda source: make_tokenizer(source, auto_bos=True)])
+async def test_a_base_models_prompt_is_what_its_tokenizer_makes_of_the_text(make):
+    async with serve(tokenizer=make(None)) as served:
+        await served.post({"messages": [user("go on")]})
+    assert served.engine.requests[0].prompt_ids == make(None).encode("go on")
