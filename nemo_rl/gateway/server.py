@@ -7,6 +7,7 @@ import secrets
 import socket
 import time
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
@@ -115,7 +116,7 @@ class Gateway:
                 }
                 for index, call in enumerate(reply.tool_calls)
             ]
-        entries = (
+        entries: Iterator[Json] = (
             {"token": f"token_id:{token}", "logprob": logprob, "bytes": None, "top_logprobs": []}
             for token, logprob in zip(generation.token_ids, generation.logprobs, strict=True)
         )
@@ -133,7 +134,7 @@ class Gateway:
     async def _tokenize(self, http: web.Request) -> web.Response:
         body = await _body(http)
         if isinstance(body, dict) and isinstance(body.get("prompt"), str):
-            tokens = self._chat.format.encode(body["prompt"])
+            tokens = self._chat.format.raw_ids(body["prompt"], bos=body.get("add_special_tokens") is not False)
         else:
             tokens = self._chat.format.prompt_ids(read_request(body))
         return _json({"tokens": tokens, "count": len(tokens), "max_model_len": self._config.max_total_sequence_length})
@@ -141,10 +142,12 @@ class Gateway:
 
 async def _body(request: web.Request) -> Any:
     try:
+        if (request.content_length or 0) > MAX_REQUEST_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES)
         return orjson.loads(await request.read())
     except web.HTTPRequestEntityTooLarge:
         raise InvalidRequestError(f"the request is larger than {MAX_REQUEST_BYTES} bytes") from None
-    except orjson.JSONDecodeError as error:
+    except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
         raise InvalidRequestError(f"the body is not JSON: {error}") from None
 
 
