@@ -52,6 +52,13 @@ async def together(*work: Awaitable[Any]) -> list[Any]:
         raise
 
 
+async def to_the_end(*work: Awaitable[Any]) -> None:
+    """Raises the first failure only once all have ended: cancelling one side of a collective would strand another."""
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+
+
 async def first(*work: Awaitable[Any]) -> Any:
     """The result of whichever ends first; in a tie, of the one named first. The rest are cancelled."""
     tasks = [asyncio.ensure_future(each) for each in work]

@@ -14,7 +14,7 @@ import filelock
 
 from nemo_rl.algorithm.packing import Packing
 from nemo_rl.checkpoint import Checkpoints
-from nemo_rl.concurrency import first, in_thread, together
+from nemo_rl.concurrency import in_thread, together
 from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.data.prompts import Prompts
@@ -30,7 +30,7 @@ from nemo_rl.rollout.dealer import Dealer
 from nemo_rl.rollout.episodes import Player
 from nemo_rl.runtime.children import Children
 from nemo_rl.runtime.fleet import Fleet
-from nemo_rl.runtime.plan import find_gpus, make_plan
+from nemo_rl.runtime.plan import make_plan
 from nemo_rl.tracking.files import write_config
 from nemo_rl.tracking.tracker import Tracker
 
@@ -122,7 +122,7 @@ class Run:
         if (seconds := config.checkpointing.must_save_after_s) is not None:
             asyncio.get_running_loop().call_later(self._started + seconds - time.monotonic(), self._stop.set)
         self._looping = True
-        await first(loop.run(self._stop), fleet.watch())
+        await fleet.supervise(loop.run(self._stop))
         log.info("The logs are in %s.", config.logger.log_dir)
         if checkpoints.latest:
             log.info("The model is in %s.", checkpoints.latest / "model")
@@ -132,7 +132,7 @@ class Run:
         config = self._config
         children, gateway = Children(config, self._redact), Gateway(config.policy)
         self._redact.add(gateway.token)
-        fleet, environments = Fleet(children), dict[str, Environment]()
+        fleet, environments = Fleet(config, children), dict[str, Environment]()
         stack.push_async_callback(_close, "workers", fleet.close)
         stack.push_async_callback(_close, "gateway", gateway.close)
         stack.push_async_callback(_shutdown_environments, environments)
@@ -145,7 +145,8 @@ class Run:
             environments["nemo_gym"] = GymEnvironment(config, chat, gateway, wanted, children)
 
         async def start_workers() -> None:
-            chat_format = await in_thread(self._study_model, checkpoints)
+            chat_format, nodes = await together(in_thread(self._study_model, checkpoints), fleet.reserve())
+            self._plan = make_plan(config, self._files.info, nodes)
             classes = _POLICIES[config.policy.backend], _ENGINES[config.policy.generation.backend]
             await fleet.start(self._plan, *classes, checkpoints.latest)
             chat.set_result(Chat(fleet.engine, chat_format, config))
@@ -174,6 +175,7 @@ class Run:
                 "data.shuffle": config.data.shuffle,
                 "grpo.seed": config.grpo.seed,
                 "policy.optimizer.name": config.policy.optimizer.name,
+                "policy.lora_cfg": config.policy.lora_cfg.model_dump() if config.policy.lora_cfg.enabled else None,
             }
         )
         return checkpoints
@@ -184,7 +186,6 @@ class Run:
         policy = self._config.policy
         self._files = ModelFiles(policy)
         checkpoints.require({"policy.model_name": self._files.info.fingerprint})
-        self._plan = make_plan(self._config, self._files.info, find_gpus(self._config))
         return ChatFormat(self._files.tokenizer, self._files.info, policy)
 
     def _describe(self, checkpoint: Path) -> None:

@@ -169,6 +169,7 @@ class PolicySpec:
     rank: int = 0
     world_size: int = 1
     memory_bytes: int | None = None  # a cap on its GPU memory
+    address: str = "127.0.0.1"  # of its node
 
 
 @dataclass(frozen=True)

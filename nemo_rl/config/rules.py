@@ -75,6 +75,11 @@ def _policy(config: Config) -> Rules:
         colocated.enabled and colocated.resources.gpus_per_node,
         "policy.generation.colocated.resources.gpus_per_node: needs colocated.enabled=false",
     )
+    yield (
+        colocated.resources.num_nodes and (colocated.enabled or config.cluster.num_nodes == 1),
+        "policy.generation.colocated.resources.num_nodes: needs colocated.enabled=false, and several cluster.num_nodes",
+    )
+    yield policy.lora_cfg.enabled and policy.backend != "torch", "policy.lora_cfg.enabled: needs policy.backend=torch"
     yield colocated.offload and not colocated.enabled, "policy.generation.colocated.offload: needs colocated.enabled"
 
 

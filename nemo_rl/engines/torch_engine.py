@@ -12,7 +12,7 @@ from torch import Tensor
 from nemo_rl.algorithm.sampling import sampling_logits
 from nemo_rl.concurrency import Thread
 from nemo_rl.engines.decoders import ATTENTION, BatchedDecoder, Decoder, PlainDecoder
-from nemo_rl.runtime.model import load_model
+from nemo_rl.runtime.model import as_stored, load_model
 from nemo_rl.runtime.transport import Link, Manifest, Receiver
 from nemo_rl.types import EngineSpec, Generation, GenerationRequest
 
@@ -31,6 +31,7 @@ class TorchEngine:
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []  # in the order of the decoder's rows
         self._turn = asyncio.Lock()  # held for one step, or for a whole weight update
+        self._updating = False
         self._thread = Thread()
         self._loop: asyncio.Task[None] | None = None
 
@@ -110,20 +111,23 @@ class TorchEngine:
         self._running.pop()
         return job
 
-    def connect(self, link: Link) -> None:
-        self._receiver = Receiver(link, torch.device(self._spec.device))
+    def connect(self, links: list[Link]) -> None:
+        self._receiver = Receiver(links[0], torch.device(self._spec.device))
 
     async def begin_update(self) -> None:
-        await self._turn.acquire()
+        if not self._updating:
+            self._updating = await self._turn.acquire()
 
     def load_bucket(self, manifest: Manifest) -> None:
-        self._receiver.receive(manifest, lambda tensors: [self._model.get_parameter(n).copy_(t) for n, t in tensors])
+        own = dict(as_stored(self._spec.model.family, self._model.named_parameters()))
+        self._receiver.receive(manifest, lambda tensors: [own[name].copy_(tensor) for name, tensor in tensors])
 
     async def finish_update(self, version: int) -> None:
         self._prefill.cache_clear()
         if self._spec.config.grpo.async_grpo.recompute_kv_cache_after_weight_updates:
             self._waiting.extendleft(self._running)
             self._reset()
+        self._updating = False
         self._turn.release()
 
     def sleep(self) -> None:

@@ -1,5 +1,7 @@
 """vLLM's `AsyncLLM` as an engine. Its own HTTP server and tokenizer play no part."""
 
+import asyncio
+import os
 import pickle
 from itertools import count
 from typing import Any
@@ -28,6 +30,8 @@ def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
         max_model_len=policy.max_total_sequence_length,
         max_num_seqs=spec.max_sequences,
         max_num_batched_tokens=max(16384, spec.max_sequences),
+        tensor_parallel_size=policy.generation.vllm_cfg.tensor_parallel_size,
+        distributed_executor_backend="mp" if policy.generation.vllm_cfg.tensor_parallel_size > 1 else None,
         gpu_memory_utilization=spec.memory_share,
         kv_cache_memory_bytes=spec.kv_bytes,  # Measuring would count the neighbours' memory as its own.
         enable_prefix_caching=True,
@@ -62,6 +66,17 @@ class VllmEngine:
 
     async def load(self) -> None:
         self._llm = AsyncLLM.from_engine_args(engine_args(self._spec))
+        self._watchdog = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            self._follow_core()
+
+    def _follow_core(self) -> None:
+        """vLLM does not recover from the death of its core process. A dead replica is replaced."""
+        if self._llm.errored:
+            os._exit(1)
 
     async def generate(self, request: GenerationRequest) -> Generation:
         # The salt keeps a new request from finding a prefix that older weights computed.
@@ -72,17 +87,18 @@ class VllmEngine:
             [output] = [each async for each in stream][-1].outputs
         finally:
             self._running -= 1
+            self._follow_core()
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with {output.finish_reason}")
         tokens = list(output.token_ids)
         return Generation(tokens, [entry[token].logprob for token, entry in zip(tokens, output.logprobs, strict=True)])
 
-    async def connect(self, link: Link) -> None:
-        await self._llm.collective_rpc("connect_weights", args=(pickle.dumps(link),))
+    async def connect(self, links: list[Link]) -> None:
+        await self._llm.collective_rpc("connect_weights", args=(pickle.dumps(links),))
 
     async def begin_update(self) -> None:
-        self._paused = self._running > 0
-        if self._paused:  # The default mode would abort them.
+        if self._running:  # The default mode would abort them.
+            self._paused = True
             recompute = self._spec.config.grpo.async_grpo.recompute_kv_cache_after_weight_updates
             await self._llm.pause_generation(mode="keep", clear_cache=recompute)
 
@@ -94,10 +110,12 @@ class VllmEngine:
             raise RuntimeError(f"the weight update left out {', '.join(missing[:5])}")
         self._version = version
         if self._paused:
+            self._paused = False
             await self._llm.resume_generation()
 
     async def sleep(self) -> None:
-        await self._llm.sleep(level=1)
+        if not self._asleep:
+            await self._llm.sleep(level=1)
         self._asleep = {"weights", "kv_cache"}
 
     async def wake(self, weights_only: bool) -> None:
@@ -109,11 +127,12 @@ class VllmEngine:
 class WeightLoader:
     """vLLM mixes this into its worker, in the process that holds the model."""
 
+    rank: int
     device: torch.device
     get_model: Any
 
-    def connect_weights(self, link: bytes) -> None:
-        self._weight_receiver = Receiver(pickle.loads(link), self.device)
+    def connect_weights(self, links: bytes) -> None:
+        self._weight_receiver = Receiver(pickle.loads(links)[self.rank], self.device)
         self._weights_loaded: set[str] = set()
 
     def load_bucket(self, manifest: Manifest) -> None:

@@ -49,6 +49,7 @@ class GymServers:
             p for p in children.env.get("PYTHONPATH", "").split(os.pathsep) if p and not Path(p, "nemo_gym").exists()
         ]
         self._env = {**children.env, **CLIENT_ENV, "WANDB_MODE": "disabled"}
+        self._env.pop("RAY_ADDRESS", None)  # Gym has a Ray of its own.
         self._env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
         self._ray = LocalRay("gym ray", children, self._env)
         self._servers: list[_Server] = []

@@ -17,7 +17,7 @@ from nemo_rl.errors import InputError
 from nemo_rl.policy.attention import Layout, attend
 from nemo_rl.types import PolicySpec
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
 class _LoraWithoutTransformerEngine:
@@ -51,6 +51,14 @@ def open_bridge(spec: PolicySpec) -> Any:
     if spec.model.family not in FAMILIES:
         raise InputError(
             f"policy.backend: megatron trains {', '.join(FAMILIES)} models, not {spec.model.family}; use torch"
+        )
+    parallel, has_experts = spec.config.policy.megatron_cfg, spec.model.family == "qwen3_moe"
+    if parallel.expert_model_parallel_size > 1 and not has_experts:
+        raise InputError("policy.megatron_cfg.expert_model_parallel_size: the model has no experts")
+    if parallel.tensor_model_parallel_size > 1 and has_experts:
+        raise InputError(
+            "policy.megatron_cfg.tensor_model_parallel_size: with experts, Megatron would need sequence parallelism "
+            "and Transformer Engine; use expert and pipeline parallelism"
         )
     if not importlib.util.find_spec("transformer_engine"):
         sys.meta_path.insert(0, _LoraWithoutTransformerEngine())
@@ -134,7 +142,8 @@ def build_model(bridge: Any, spec: PolicySpec, ddp_config: Any) -> Any:
         ddp_config=ddp_config,
         wrap_with_ddp=ddp_config is not None,
         use_cpu_initialization=spec.device == "cpu",
-        mixed_precision_wrapper=None,
+        # Megatron's own wrapper, less its casts of the output. Norms left in float32 would miss the fused kernel.
+        mixed_precision_wrapper=lambda config, module: module.to(config.params_dtype),
     )
     return model
 
@@ -145,6 +154,10 @@ def _settings(spec: PolicySpec) -> dict[str, Any]:
     return {
         "tensor_model_parallel_size": config.tensor_model_parallel_size,
         "pipeline_model_parallel_size": config.pipeline_model_parallel_size,
+        "expert_model_parallel_size": config.expert_model_parallel_size,
+        "moe_router_load_balancing_type": "none",  # The loss is ours alone.
+        "moe_aux_loss_coeff": 0.0,
+        "moe_router_dtype": "fp32",
         "variable_seq_lengths": config.pipeline_model_parallel_size > 1,
         "moe_token_dispatcher_type": "alltoall",  # the default refuses variable lengths, even in a dense model
         "bf16": dtype == torch.bfloat16,
@@ -160,6 +173,8 @@ def _settings(spec: PolicySpec) -> dict[str, Any]:
         "bias_activation_fusion": True,
         # These need Transformer Engine or Apex.
         "persist_layer_norm": False,
+        "moe_grouped_gemm": False,
+        "moe_permute_fusion": False,
         "apply_rope_fusion": False,
         "masked_softmax_fusion": False,
         "gradient_accumulation_fusion": False,

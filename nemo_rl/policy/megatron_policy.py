@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from nemo_rl.algorithm.loss import policy_loss
 from nemo_rl.errors import InputError
 from nemo_rl.policy.attention import Layout
 from nemo_rl.policy.megatron_model import Packed, build_model, load_rotary, open_bridge
+from nemo_rl.policy.shards import Shards
 from nemo_rl.policy.worker import MASTER, PolicyWorker, Sums
 from nemo_rl.types import Floats, MicroBatch
 
@@ -41,7 +43,14 @@ class MegatronPolicy(PolicyWorker):
         self._model.config.finalize_model_grads_func = finalize_model_grads
         self._reference = build_model(self._bridge, self.spec, None) if self.has_reference else None
         self._optimizer = self._build_optimizer()
-        self._tasks = [task for task in self._bridge.get_conversion_tasks([self._model]) if task is not None]
+        self._engine_tasks = self._tasks()
+        files = Shards(Path(self.spec.model.path) / "model")
+        if self.dtype != torch.float32 and files and files[next(iter(files))].dtype != self.dtype:
+            self.restore(MASTER, files)  # They were copied from weights that had been rounded.
+
+    def _tasks(self) -> list[Any]:
+        """How each parameter converts. Tasks remember their first use, so each serves one direction and one type."""
+        return [task for task in self._bridge.get_conversion_tasks([self._model]) if task is not None]
 
     def _build_optimizer(self) -> Any:
         kwargs = self.config.optimizer.kwargs
@@ -131,18 +140,19 @@ class MegatronPolicy(PolicyWorker):
         return norm
 
     def export(self, state: str | None) -> Iterator[tuple[str, Tensor]]:
-        def with_state(task: Any) -> Any:
-            if state is None or task.param_weight is None:
+        def with_state(task: Any, state: str) -> Any:
+            if task.param_weight is None:
                 return task
             own, start = self._held(task.param_weight, state)
             if self._sharded:
                 whole = torch.zeros(task.param_weight.numel(), device=self.device)
                 whole[start : start + len(own)] = own
-                dist.all_reduce(own := whole, group=parallel_state.get_data_parallel_group())
+                dist.all_reduce(own := whole, group=self._owner(task.param_weight).data_parallel_group)
             return replace(task, param_weight=own.view(task.param_weight.shape))
 
         shapes = self.spec.model.weight_shapes
-        tasks = map(with_state, self._tasks)  # lazily: each may be a gathered copy
+        # Lazily, since each may be a gathered copy.
+        tasks = (with_state(task, state) for task in self._tasks()) if state else self._engine_tasks
         options = {"cpu": False, "show_progress": False, "merge_adapter_weights": False}
         for name, tensor in self._bridge.export_hf_weights([self._model], conversion_tasks=tasks, **options):
             if name in shapes:  # A tied head may come twice, and the vocabulary may be padded.
@@ -151,7 +161,7 @@ class MegatronPolicy(PolicyWorker):
     @torch.no_grad()
     def restore(self, state: str, tensors: Mapping[str, Tensor]) -> None:
         model = unwrap_model(self._model)
-        for task in self._tasks:
+        for task in self._tasks():
             names = task.mapping.hf_param
             if task.param_weight is not None:
                 saved = tensors[names] if isinstance(names, str) else {k: tensors[v] for k, v in names.items()}
@@ -170,7 +180,7 @@ class MegatronPolicy(PolicyWorker):
 
     def _held(self, parameter: Tensor, state: str) -> tuple[Tensor, int]:
         """The flat piece of a parameter's master weights or optimizer state that this rank holds, and its offset."""
-        [optimizer] = self._optimizer.chained_optimizers
+        optimizer = self._owner(parameter)
         master, start = getattr(parameter, "main_param", parameter), 0
         if self._sharded:
             if parameter not in optimizer.model_param_group_index_map:
@@ -180,20 +190,31 @@ class MegatronPolicy(PolicyWorker):
             start = optimizer._get_model_param_range_map(parameter)["param"].start
         return (master if state == MASTER else optimizer.optimizer.state[master][state]).detach().view(-1), start
 
+    def _owner(self, parameter: Tensor) -> Any:
+        """Experts that are split among ranks have an optimizer of their own."""
+        return self._optimizer.chained_optimizers[0 if getattr(parameter, "allreduce", True) else -1]
+
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [each.optimizer for each in self._optimizer.chained_optimizers]
 
     def resident(self) -> tuple[list[Tensor], list[Tensor]]:
         self._optimizer.zero_grad()
+        buffers = [*self._model.buffers, *self._model.expert_parallel_buffers]
         models = [self._model, self._reference] if self._reference else [self._model]
-        return [p for model in models for p in model.parameters()], [b.grad_data for b in self._model.buffers]
+        return [p for model in models for p in model.parameters()], [buffer.grad_data for buffer in buffers]
 
 
 def _converted(task: Any, saved: Any) -> Tensor:
-    """This rank's part of a saved tensor. The bridge would round it to the parameter's type, so lend it float32."""
-    parameter, data = task.param_weight, task.param_weight.data
-    parameter.data = data.float()
+    """This rank's part of a saved tensor. The bridge would round it to the parameter's type, so it sees a stand-in.
+
+    Changing the type of the parameter itself, even for a moment, would drop the hook that collects its gradient.
+    """
+    module, parameter = task.megatron_module, task.param_weight
+    name = next(name for name, own in module.named_parameters() if own is parameter)
+    stand_in = torch.nn.Parameter(torch.empty_like(parameter, dtype=torch.float32))
+    vars(stand_in).update(vars(parameter))
+    setattr(module, name, stand_in)
     try:
-        return task.mapping.hf_to_megatron(saved, task.megatron_module)
+        return task.mapping.hf_to_megatron(saved, module)
     finally:
-        parameter.data = data
+        setattr(module, name, parameter)

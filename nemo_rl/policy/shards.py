@@ -30,7 +30,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], stem: Path, rank: int, w
         files[name] = f"{stem.name}-{shard + 1:05d}.safetensors"
         size, total = size + tensor.nbytes, total + tensor.nbytes
         if shard % world_size == rank:
-            held[name] = tensor.detach().to("cpu", copy=tensor.storage_offset() > 0).contiguous()
+            held[name] = tensor.detach().to("cpu", copy=tensor.nbytes != tensor.untyped_storage().nbytes()).contiguous()
     flush()
     if rank == 0 and shard == 0:
         stem.with_name(f"{stem.name}-00001.safetensors").rename(stem.with_suffix(".safetensors"))

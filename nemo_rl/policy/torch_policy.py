@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +16,9 @@ from transformers import AttentionInterface
 from nemo_rl.algorithm.loss import policy_loss
 from nemo_rl.policy.attention import Layout, attend
 from nemo_rl.policy.head import Head
-from nemo_rl.policy.worker import MASTER, PolicyWorker, Sums
-from nemo_rl.runtime.model import load_model
+from nemo_rl.policy.lora import Adapter
+from nemo_rl.policy.worker import ADAPTER, MASTER, PolicyWorker, Sums
+from nemo_rl.runtime.model import as_stored, load_model
 from nemo_rl.types import Floats, MicroBatch
 
 
@@ -72,9 +75,12 @@ class TorchPolicy(PolicyWorker):
     def build(self) -> None:
         if self.spec.world_size > 1:
             self.join_ranks()
+        self._adapter: Adapter | None = None
         self._scorer = self._load()
-        self._reference = self._load().requires_grad_(False) if self.has_reference else None
-        self._parameters: dict[str, Tensor] = dict(self._scorer.model.named_parameters())
+        self._reference = self._load().requires_grad_(False) if self.has_reference and not self._adapter else None
+        named = [(name, each) for name, each in self._scorer.model.named_parameters() if ".lora_" not in name]
+        self._weights: dict[str, Tensor] = {name.replace(".base_layer", ""): each for name, each in named}
+        self._parameters = self._adapter.parameters() if self._adapter else self._weights  # those that are trained
         kwargs, parameters = self.config.optimizer.kwargs, self._parameters.values()
         self._optimizer: torch.optim.Optimizer
         if self.is_adam:
@@ -87,7 +93,10 @@ class TorchPolicy(PolicyWorker):
 
     def _load(self) -> _Scorer:
         packed = self.spec.model.plain_reason is None
-        model = load_model(self.spec.model, self.config, torch.float32, "nemo_rl_packed" if packed else None)
+        dtype = self.dtype if self.config.lora_cfg.enabled else torch.float32  # Frozen weights need no master copy.
+        model = load_model(self.spec.model, self.config, dtype, "nemo_rl_packed" if packed else None)
+        if self.config.lora_cfg.enabled:
+            self._adapter = Adapter(model, self.spec.config)
         # No input is padding. Left set, this would cost the end-of-turn token its gradient in many models.
         model.get_input_embeddings().padding_idx = None
         scorer = _Scorer(model, self.head, self.dtype, packed)
@@ -105,9 +114,9 @@ class TorchPolicy(PolicyWorker):
 
     @torch.no_grad()
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats]:
-        scorer = self._reference if reference else self._scorer
-        assert scorer is not None
-        return [scorer(Layout.of(batch, self.device)).cpu().numpy() for batch in batches]
+        scorer = self._reference if reference and self._reference else self._scorer
+        with self._adapter.off() if reference and self._adapter else nullcontext():
+            return [scorer(Layout.of(batch, self.device)).cpu().numpy() for batch in batches]
 
     def backward(self, batches: Sequence[MicroBatch]) -> list[Sums]:
         self._optimizer.zero_grad()
@@ -128,8 +137,13 @@ class TorchPolicy(PolicyWorker):
         return norm
 
     def export(self, state: str | None) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self._parameters.items():
-            yield name, _whole(self._tensor(parameter, state or MASTER).detach())
+        if state in (None, MASTER):
+            tensors = ((name, _whole(weight.detach())) for name, weight in self._weights.items())
+            if adapter := self._adapter:
+                tensors = ((name, adapter.merge(name, weight, _whole)) for name, weight in tensors)
+        else:
+            tensors = ((name, _whole(self._tensor(each, state).detach())) for name, each in self._parameters.items())
+        yield from as_stored(self.spec.model.family, tensors)
         if state == MASTER:
             saved = self._scorer.model.state_dict()
             yield from ((name, buffer) for name, buffer in self._scorer.model.named_buffers() if name in saved)
@@ -137,20 +151,27 @@ class TorchPolicy(PolicyWorker):
     @torch.no_grad()
     def restore(self, state: str, tensors: Mapping[str, Tensor]) -> None:
         for name, parameter in self._parameters.items():
-            own, saved = self._tensor(parameter, state), tensors[name]
+            own, saved = self._tensor(parameter, state), torch.empty(parameter.shape)
+            for part, view in as_stored(self.spec.model.family, [(name, saved)]):
+                view.copy_(tensors[part])
             if isinstance(own, DTensor):
                 saved = distribute_tensor(saved, own.device_mesh, own.placements, src_data_rank=None)
             own.copy_(saved)
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self._adapter and self.spec.rank == 0:
+            self._adapter.describe(folder / ADAPTER)
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [self._optimizer]
 
     def resident(self) -> tuple[list[Tensor], list[Tensor]]:
         self._optimizer.zero_grad()
-        return list(self._reference.parameters() if self._reference else ()), []
+        return [*self._weights.values(), *(self._reference.parameters() if self._reference else ())], []
 
-    def _tensor(self, parameter: Tensor, state: str) -> Tensor:
-        if state == MASTER:
+    def _tensor(self, parameter: Tensor, state: str | None) -> Tensor:
+        if state in (MASTER, ADAPTER):
             return parameter
         # A parameter that has had no gradient yet has no state.
         return (

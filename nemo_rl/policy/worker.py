@@ -16,11 +16,11 @@ from torch import Tensor
 from nemo_rl.algorithm.packing import Packing, Sample, pack
 from nemo_rl.policy.head import Head
 from nemo_rl.policy.shards import Shards, write_shards
-from nemo_rl.runtime.transport import Link, Manifest, Sender, loopback_store
+from nemo_rl.runtime.transport import Link, Manifest, Sender, open_store
 from nemo_rl.types import Floats, MicroBatch, PolicySpec, Segment, UpdateResult
 
 type Sums = dict[str, Tensor]
-MASTER = "master"  # beside the names of the optimizer's own states
+MASTER, ADAPTER = "master", "adapter"  # beside the names of the optimizer's own states
 
 
 class PolicyWorker(ABC):
@@ -55,7 +55,7 @@ class PolicyWorker(ABC):
 
     @abstractmethod
     def export(self, state: str | None) -> Iterator[tuple[str, Tensor]]:
-        """Float32 tensors of one optimizer state or of `MASTER`; for None, weights as the engines need them."""
+        """Float32 tensors of one optimizer state, `MASTER` or `ADAPTER`; for None, weights for the engines."""
 
     @abstractmethod
     def restore(self, state: str, tensors: Mapping[str, Tensor]) -> None: ...
@@ -67,16 +67,16 @@ class PolicyWorker(ABC):
     def resident(self) -> tuple[list[Tensor], list[Tensor]]:
         """What holds device memory beside the optimizers' own: tensors to keep, and buffers to zero."""
 
-    def host_rendezvous(self) -> int:
-        self._store = store = loopback_store()
-        return store.port
+    def host_rendezvous(self) -> tuple[str, int]:
+        self._store = store = open_store(self.spec.address)
+        return self.spec.address, store.port
 
-    def load(self, port: int | None, checkpoint: Path | None) -> None:
+    def load(self, rendezvous: tuple[str, int] | None, checkpoint: Path | None) -> None:
         if self.spec.device == "cuda" and self.spec.memory_bytes:
             total = torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction(min(self.spec.memory_bytes / total, 1.0))
-        if port and self.spec.rank:
-            self._store = dist.TCPStore("127.0.0.1", port)
+        if rendezvous and self.spec.rank:
+            self._store = dist.TCPStore(*rendezvous)
         self.build()
         self._sender = Sender(self.spec.model, self.dtype, self.device)
         if checkpoint:
@@ -100,14 +100,14 @@ class PolicyWorker(ABC):
 
     def offer_links(self, count: int, broadcast: bool) -> list[Link]:
         """One way to this rank's weights for each of `count` engines."""
-        return self._sender.offer(count, broadcast)
+        return self._sender.offer(count, self.spec.address if broadcast else None)
 
     def accept_links(self) -> None:
         self._sender.accept()
 
-    def stage_bucket(self) -> Manifest:
-        """The next bucket of weights for the engines; empty once all have gone, and then from the start again."""
-        return self._sender.stage(lambda: self.export(None))
+    def stage_bucket(self, first: bool) -> Manifest:
+        """The next bucket of weights for the engines; empty once all have gone."""
+        return self._sender.stage(self.export(None) if first else None)
 
     def send_bucket(self) -> None:
         self._sender.send()
@@ -115,6 +115,8 @@ class PolicyWorker(ABC):
     def save(self, folder: Path) -> None:
         rank, size = self.spec.rank, self.spec.world_size
         write_shards(self.export(MASTER), folder / "model" / "model", rank, size)
+        if self.config.lora_cfg.enabled:
+            write_shards(self.export(ADAPTER), folder / "adapter" / "adapter_model", rank, size)
         (folder / "optimizer").mkdir(exist_ok=True)
         for state in self._states() if self._updates else ():
             write_shards(self.export(state), folder / "optimizer" / state, rank, size)
@@ -158,7 +160,10 @@ class PolicyWorker(ABC):
         return ("momentum_buffer",) if self.config.optimizer.kwargs.momentum else ()
 
     def _resume(self, folder: Path) -> None:
-        self.restore(MASTER, Shards(folder / "model" / "model"))
+        if self.config.lora_cfg.enabled:
+            self.restore(ADAPTER, Shards(folder / "adapter" / "adapter_model"))
+        else:
+            self.restore(MASTER, Shards(folder / "model" / "model"))
         self._updates = json.loads((folder / "optimizer" / "optimizer.json").read_text())["updates"]
         if not self._updates:
             return

@@ -35,7 +35,7 @@ class Children:
         self.env = {
             name: value
             for name, value in os.environ.items()
-            if _matches(name, config.cluster.pass_env) or (_matches(name, _INHERITED) and not is_secret(name))
+            if _matches(name, config.cluster.pass_env) or is_inherited(name)
         }
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so each start would take thrice as long.
         self.env |= {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
@@ -122,6 +122,10 @@ class Child:
 def scratch_folder() -> Path:
     """Private, and short enough to hold Unix sockets."""
     return Path(tempfile.mkdtemp(prefix="nrl", dir=None if len(tempfile.gettempdir()) < 24 else "/tmp"))
+
+
+def is_inherited(name: str) -> bool:
+    return _matches(name, _INHERITED) and not is_secret(name)
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

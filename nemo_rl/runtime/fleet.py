@@ -1,40 +1,61 @@
-"""Starts the trainer's ranks and the engine replicas of a plan, side by side."""
+"""The trainer's ranks and the engine replicas: started side by side, watched, and restarted where that is safe."""
 
-import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nemo_rl.concurrency import in_thread, together
+from nemo_rl.concurrency import first, in_thread, together
+from nemo_rl.config.schema import Config
+from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.runtime.children import Children
+from nemo_rl.runtime.nodes import Node, count_gpus, survey
+from nemo_rl.runtime.placement import Place, ray_address
 from nemo_rl.runtime.plan import Plan
 from nemo_rl.runtime.ranks import Ranks
 from nemo_rl.runtime.replicas import Replicas
 from nemo_rl.runtime.weight_sync import BucketSync
-from nemo_rl.runtime.workers import Host, Worker, call_all
+from nemo_rl.runtime.workers import Host, Worker, WorkerDiedError, call_all, find_dead
 
 if TYPE_CHECKING:
     from nemo_rl.runtime.actors import Actors
 
+log = logging.getLogger(__name__)
+
+_MAX_RESTARTS = 3  # of one replica, within one step
+
 
 class Fleet:
-    def __init__(self, children: Children) -> None:
-        self._children = children
+    def __init__(self, config: Config, children: Children) -> None:
+        self._config, self._children = config, children
         self._actors: Actors | None = None
         self._hosts: list[Host] = []
 
+    @property
+    def in_process(self) -> bool:
+        return self._actors is None
+
+    async def reserve(self) -> list[Node]:
+        """One trainer and one engine on a CPU run in this process. Anything else runs on Ray."""
+        cluster, policy = self._config.cluster, self._config.policy
+        if cluster.num_nodes > 1 and not ray_address():
+            raise InputError("cluster.num_nodes: set RAY_ADDRESS to a running Ray cluster, as tools/ray.sub does")
+        many = max(policy.num_workers or 1, policy.generation.num_replicas or 1) > 1
+        on_gpus = cluster.gpus_per_node or (cluster.gpus_per_node is None and await in_thread(count_gpus))
+        if not (ray_address() or on_gpus or many or not policy.generation.colocated.enabled):
+            return [survey()]
+        await in_thread(__import__, "nemo_rl.runtime.actors")
+        from nemo_rl.runtime.actors import Actors
+
+        self._actors = Actors(cluster, self._children)
+        return await self._actors.start()
+
     async def start(self, plan: Plan, policy_class: str, engine_class: str, checkpoint: Path | None) -> None:
         """The classes are named as `module:Class`, and imported only where they run."""
-        if not plan.in_process:
-            await in_thread(__import__, "nemo_rl.runtime.actors")
-            from nemo_rl.runtime.actors import Actors
-
-            self._actors = Actors(self._children)
-            await self._actors.start(plan.num_gpus, len(plan.ranks) + len(plan.replicas))
-        ranks = [self._spawn(f"policy rank {i}", gpu) for i, (_, gpu) in enumerate(plan.ranks)]
-        engines = [self._spawn(f"engine {i}", gpu) for i, (_, gpu) in enumerate(plan.replicas)]
-        tensor_parallel = plan.ranks[0][0].config.policy.megatron_cfg.tensor_model_parallel_size
-        self.policy, self.engine = Ranks(ranks, plan.num_shares, tensor_parallel), Replicas(engines)
-        self.weights = BucketSync(ranks, self.engine, plan)
+        self._plan, self._engine_class = plan, engine_class
+        ranks = [self._spawn(f"policy rank {index}", place) for index, (_, place) in enumerate(plan.ranks)]
+        self.policy = Ranks(ranks, plan.num_shares, self._config.policy.megatron_cfg.tensor_model_parallel_size)
 
         async def start_policy() -> None:
             await together(*(w.call("create", policy_class, s) for w, (s, _) in zip(ranks, plan.ranks, strict=True)))
@@ -43,20 +64,25 @@ class Fleet:
                 await call_all(ranks, "offload")
 
         async def start_engines() -> None:
-            await call_all(engines, "create", engine_class, plan.replicas[0][0])
-            await call_all(engines, "load")
+            self.engine = Replicas(await together(*map(self._start_engine, range(len(plan.replicas)))))
 
         # In one process, transformers cannot load two models at once; with offload, they would not fit.
-        if plan.in_process or plan.offload:
+        if self.in_process or plan.offload:
             await start_policy()
             await start_engines()
         else:
             await together(start_policy(), start_engines())
-        await self.weights.connect()
+        self.weights = BucketSync(ranks, self.engine, plan, self.in_process)
 
-    async def watch(self) -> None:
-        """Raises when a worker's process dies, and never returns."""
-        await (self._actors.watch() if self._actors else asyncio.Event().wait())
+    async def supervise(self, work: Awaitable[None]) -> None:
+        """Runs `work`. Meanwhile a dead engine is replaced, and a dead rank ends it."""
+        ranks, replicas = self.policy.workers, range(len(self._plan.replicas))
+        try:
+            await first(work, call_all(ranks, "live"), *map(self._keep_engine, replicas))
+        except ComponentError:
+            if not self.in_process and (dead := await find_dead(ranks)):
+                raise dead[0] from None
+            raise
 
     async def close(self) -> None:
         for host in self._hosts:
@@ -64,8 +90,29 @@ class Fleet:
         if self._actors:
             await self._actors.close()
 
-    def _spawn(self, name: str, gpu: int | None) -> Worker:
+    async def _keep_engine(self, index: int) -> None:
+        deaths: Counter[int] = Counter()
+        while True:
+            try:
+                if not self.engine.workers[index].alive:
+                    await self.weights.adopt(index, lambda: self._start_engine(index))
+                await self.engine.workers[index].call("live")
+            except WorkerDiedError as error:
+                deaths[self.weights.version] += 1
+                if error.component != f"engine {index}" or deaths[self.weights.version] > _MAX_RESTARTS:
+                    raise
+                log.warning("%s died, and is started again.", error.component)
+
+    async def _start_engine(self, index: int) -> Worker:
+        spec, place = self._plan.replicas[index]
+        worker = self._spawn(f"engine {index}", place)
+        await worker.call("create", self._engine_class, spec)
+        await worker.call("load")
+        return worker
+
+    def _spawn(self, name: str, place: Place) -> Worker:
         if self._actors:
-            return self._actors.spawn(name, gpu)
+            neighbours = sum(other.node == place.node for _, other in (*self._plan.ranks, *self._plan.replicas))
+            return self._actors.spawn(name, place, max(self._actors.nodes[place.node].cores // neighbours, 1))
         self._hosts.append(Host())
-        return Worker(name, self._hosts[-1].call)
+        return Worker(name, self._hosts[-1].call, self._config.cluster.worker_timeout_s)

@@ -11,12 +11,16 @@ from nemo_rl.errors import ComponentError
 from nemo_rl.runtime.children import Child, Children, scratch_folder
 
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process, so it cannot differ between runs.
+COMMON_ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload this folder and install it again.
+    "RAY_process_group_cleanup_enabled": "1",  # A dead engine's children would keep its GPU memory.
+}
 CLIENT_ENV = {
+    **COMMON_ENV,
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": _TOKEN,
-    "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: stay on 127.0.0.1
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload this folder and install it again.
 }
 
 

@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from nemo_rl.config.schema import Policy
@@ -18,7 +20,8 @@ log = logging.getLogger(__name__)
 transformers.logging.disable_progress_bar()
 
 # Tokens meet only in causal attention, and the head is one matrix. Each is tested against its own forward pass.
-SHARING_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "olmo2", "smollm3")
+SHARING_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "olmo2", "smollm3")
+_STACKING_FAMILIES = ("qwen2_moe", "qwen3_moe", "olmoe")
 
 
 class ModelFiles:
@@ -63,11 +66,13 @@ class ModelFiles:
             stop_token_ids=tuple(
                 sorted({i for s in stops if s is not None for i in ([s] if isinstance(s, int) else s)})
             ),
-            weight_shapes={name: tuple(parameter.shape) for name, parameter in model.named_parameters()},
+            weight_shapes={
+                name: tuple(each.shape) for name, each in as_stored(text.model_type, model.named_parameters())
+            },
             plain_reason=_plain_reason(text, windows),
             windows=windows,
             hidden_size=text.hidden_size,
-            intermediate_size=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
+            intermediate_size=_active_width(text),
             kv_size=(getattr(text, "num_key_value_heads", None) or heads) * head_size,
         )
 
@@ -88,6 +93,18 @@ def load_model(model: ModelInfo, config: Policy, dtype: torch.dtype, attention: 
     return loaded.eval()
 
 
+def as_stored(family: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Views under the names of the model's files. transformers 5 stacks a layer's experts; everyone else does not."""
+    for name, tensor in tensors:
+        stem, _, last = name.rpartition(".")
+        if family not in _STACKING_FAMILIES or not stem.endswith(".experts"):
+            yield name, tensor
+            continue
+        parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+        for index, expert in enumerate(tensor):
+            yield from zip((f"{stem}.{index}.{part}.weight" for part in parts), expert.chunk(len(parts)), strict=True)
+
+
 def _fetch(name: str) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path.absolute()
@@ -96,6 +113,12 @@ def _fetch(name: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except Exception as error:
         raise InputError(f"policy.model_name: {name} is no folder, and cannot be downloaded: {error}") from None
+
+
+def _active_width(config: Any) -> int:
+    """Of the feed-forward layers that one token passes."""
+    dense = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    return (getattr(config, "moe_intermediate_size", None) or dense) * (getattr(config, "num_experts_per_tok", 0) or 1)
 
 
 def _plain_reason(config: Any, windows: tuple[int | None, ...]) -> str | None:

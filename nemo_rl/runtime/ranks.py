@@ -17,8 +17,8 @@ class Ranks:
         self._shares = [rank // tensor_parallel % num_shares for rank in range(len(workers))]
 
     async def load(self, checkpoint: Path | None) -> None:
-        port = await self.workers[0].call("host_rendezvous") if len(self.workers) > 1 else None
-        await call_all(self.workers, "load", port, checkpoint)
+        rendezvous = await self.workers[0].call("host_rendezvous") if len(self.workers) > 1 else None
+        await call_all(self.workers, "load", rendezvous, checkpoint)
 
     async def logprobs(self, batches: Sequence[MicroBatch], *, reference: bool = False) -> list[Floats]:
         answers = await self._deal("logprobs", batches, reference)

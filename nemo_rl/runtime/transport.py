@@ -4,6 +4,7 @@ The rank packs tensors into one flat buffer. An engine in the same process or on
 any other receives a broadcast of it.
 """
 
+import inspect
 import math
 import socket
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ _TIMEOUT = timedelta(minutes=10)
 
 @dataclass(frozen=True)
 class Broadcast:
+    host: str
     port: int
     rank: int
     size: int
@@ -37,11 +39,11 @@ class Broadcast:
 type Link = Tensor | tuple[Any, ...] | Broadcast  # the buffer, a CUDA IPC handle for it, or a place in a group
 
 
-def loopback_store() -> dist.TCPStore:
+def open_store(host: str) -> dist.TCPStore:
     """Left to itself, a store listens on every interface."""
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class Sender:
@@ -49,17 +51,19 @@ class Sender:
         largest = max(map(math.prod, model.weight_shapes.values()))
         elements = max(largest, min(model.num_parameters, BUCKET_ELEMENTS[device.type]))
         self._buffer = torch.empty(elements, dtype=dtype, device=device)
-        self._waiting: Iterator[tuple[str, Tensor]] | None = None
+        self._waiting: Iterator[tuple[str, Tensor]] = iter(())
         self._store: dist.TCPStore | None = None
         self._group: Any = None
 
-    def offer(self, count: int, broadcast: bool) -> list[Link]:
-        buffer = self._buffer
-        if not broadcast:
+    def offer(self, count: int, host: str | None) -> list[Link]:
+        """With a `host`, the links are for a broadcast from it."""
+        buffer, self._group = self._buffer, None
+        if not host:
             return [reduce_tensor(buffer)[1] if buffer.is_cuda else buffer for _ in range(count)]
-        self._store, self._size = loopback_store(), count + 1
+        self._store, self._size = open_store(host), count + 1
         return [
-            Broadcast(self._store.port, rank, self._size, len(buffer), buffer.dtype) for rank in range(1, count + 1)
+            Broadcast(host, self._store.port, rank, self._size, len(buffer), buffer.dtype)
+            for rank in range(1, count + 1)
         ]
 
     def accept(self) -> None:
@@ -67,8 +71,9 @@ class Sender:
             self._group = _group(self._store, 0, self._size, self._buffer.device)
 
     @torch.no_grad()
-    def stage(self, export: Callable[[], Iterator[tuple[str, Tensor]]]) -> Manifest:
-        waiting, manifest, used = self._waiting or export(), [], 0
+    def stage(self, tensors: Iterator[tuple[str, Tensor]] | None) -> Manifest:
+        """Fills the buffer from `tensors`, or else with the next of those given last."""
+        waiting, manifest, used = tensors or self._waiting, [], 0
         self._waiting = iter(())
         for name, tensor in waiting:
             if used + tensor.numel() > len(self._buffer):
@@ -77,8 +82,6 @@ class Sender:
             self._buffer[used : used + tensor.numel()].view(tensor.shape).copy_(tensor)
             manifest.append((name, list(tensor.shape)))
             used += tensor.numel()
-        if not manifest:
-            self._waiting = None
         _synchronize(self._buffer)
         return manifest
 
@@ -93,9 +96,12 @@ class Receiver:
         self._group = None
         if isinstance(link, Broadcast):
             self._buffer = torch.empty(link.elements, dtype=link.dtype, device=device)
-            self._group = _group(dist.TCPStore("127.0.0.1", link.port), link.rank, link.size, device)
-        else:
-            self._buffer = link if isinstance(link, Tensor) else rebuild_cuda_tensor(*link)
+            self._group = _group(dist.TCPStore(link.host, link.port), link.rank, link.size, device)
+        elif isinstance(link, Tensor):
+            self._buffer = link
+        else:  # The sender knows this GPU by another index.
+            handle = dict(zip(inspect.signature(rebuild_cuda_tensor).parameters, link, strict=True))
+            self._buffer = rebuild_cuda_tensor(**{**handle, "storage_device": device.index or 0})
 
     @torch.no_grad()
     def receive(self, manifest: Manifest, load: Callable[[list[tuple[str, Tensor]]], object]) -> None:

@@ -16,7 +16,7 @@ from nemo_rl.run import _ENGINES, _POLICIES
 from nemo_rl.runtime.children import Children
 from nemo_rl.runtime.fleet import Fleet
 from nemo_rl.runtime.model import ModelFiles
-from nemo_rl.runtime.plan import find_gpus, make_plan
+from nemo_rl.runtime.plan import make_plan
 from nemo_rl.runtime.workers import Worker
 from nemo_rl.training import train
 from nemo_rl.types import GenerationRequest
@@ -33,11 +33,11 @@ STOPS = [2, 5, 6, 7]
 class Pair:
     def __init__(self, target, config, folder):
         self.target, self.config, self.folder = target, config, folder
-        self.files, self.fleet = ModelFiles(config.policy), Fleet(Children(config, Redactor(config)))
+        self.files, self.fleet = ModelFiles(config.policy), Fleet(config, Children(config, Redactor(config)))
         self.versions, self.seeds = itertools.count(), itertools.count()
 
     async def start(self):
-        self.plan = make_plan(self.config, self.files.info, find_gpus(self.config))
+        self.plan = make_plan(self.config, self.files.info, await self.fleet.reserve())
         await self.fleet.start(self.plan, _POLICIES[self.target.policy], _ENGINES[self.target.engine], None)
         self.model = oracle.load(self.config.policy.model_name)
         await self.move(lr=0.0)

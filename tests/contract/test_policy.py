@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 
 from nemo_rl.algorithm.packing import Packing, Sample, pack
 from nemo_rl.policy import head
@@ -19,7 +20,7 @@ from nemo_rl.types import PolicySpec
 from tests.rig import oracle
 from tests.rig.batches import for_oracle, make_groups
 from tests.rig.configs import make_config
-from tests.rig.models import make_model
+from tests.rig.models import EXPERTS, make_model
 
 ADAM = {"policy.optimizer.name": "torch.optim.AdamW", "policy.optimizer.kwargs.weight_decay": 0.1}
 TWO_UPDATES = {"policy.train_global_batch_size": 4}
@@ -63,6 +64,7 @@ ARCHITECTURES = {
         "original_max_position_embeddings": 4096}}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
+    "experts": ("qwen3_moe", EXPERTS),
     "mistral": ("mistral", {"sliding_window": None}),
     "sliding window": ("mistral", {"sliding_window": 8}),
     "olmo2": ("olmo2", {}),
@@ -124,6 +126,12 @@ async def test_one_sgd_step_equals_the_oracle_however_the_batch_is_cut(target, t
     await check_step(target, tiny_model, tmp_path, {}, tokens)
 
 
+async def test_one_sgd_step_in_bfloat16_is_near_the_oracle(target, tiny_model, tmp_path):
+    if target.device == "cuda":
+        pytest.skip("on a GPU, the tests run in both precisions")
+    await check_step(replace(target, precision="bfloat16"), tiny_model, tmp_path, {})
+
+
 async def test_the_head_gives_the_same_in_chunks(target, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, target.device, 2000)
     await check_step(target, tiny_model, tmp_path, {}, tokens=10_000)
@@ -165,6 +173,8 @@ def test_each_loss_option_changes_the_oracles_update(tiny_model):
 async def test_each_architecture_has_the_oracles_gradient(target, tmp_path, name):
     family, changes = ARCHITECTURES[name]
     path = make_model(tmp_path / "model", family, **changes)
+    if name == "experts" and not target.exact:
+        pytest.skip("rounding sends tokens to other experts")
     if target.policy == "megatron" and name in ("olmo2", "smollm3", "gemma2", "recurrent"):
         with pytest.raises(Exception, match=f"policy.backend: .* not {family}"):
             await Trainer.start(target, path, tmp_path)
@@ -185,7 +195,11 @@ async def test_logprobs_do_not_depend_on_neighbours(target, tiny_model, tmp_path
         assert logprobs[batch.advantages == 7] == pytest.approx(wanted, abs=target.logprob_tolerance / 5)
 
 
-async def test_adam_equals_the_oracle_across_a_resume(target, tiny_model, tmp_path):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+async def test_adam_equals_the_oracle_across_a_resume(target, tiny_model, tmp_path, precision):
+    if target.device == "cuda" and target.precision != precision:
+        pytest.skip("this test sets its own precision")
+    target = replace(target, precision=precision)
     start, wanted = oracle.load(tiny_model), oracle.load(tiny_model)
     batches = [make_groups(start, seed=seed) for seed in range(3)]
     settings = {**ADAM, "policy.optimizer.kwargs.eps": 1e-4}
@@ -209,6 +223,7 @@ async def test_bfloat16_keeps_float32_master_weights_through_a_checkpoint(target
     settings = {"policy.precision": "bfloat16", "policy.max_grad_norm": 1e-3}
     trainer = await Trainer.start(target, tiny_model, tmp_path, settings)
     start = await trainer.model()
+    assert torch.equal(oracle.flat(start), oracle.flat(oracle.load(tiny_model)))
     await trainer.step(make_groups(start), lr=1.0)
     moved = await trainer.model()
     # Spread over all the weights, that is far below bfloat16's resolution.
@@ -247,3 +262,22 @@ async def test_a_step_of_zero_advantages_makes_no_update_but_still_checks_logpro
     assert metrics["num_updates"] == 0
     assert 1 <= metrics["token_mult_prob_error"] < 1 + target.logprob_tolerance
     assert torch.equal(oracle.flat(await trainer.model()), oracle.flat(start))
+
+
+async def test_lora_trains_only_the_adapter_against_the_base_and_saves_both_forms(target, tiny_model, tmp_path):
+    if target.policy != "torch":
+        pytest.skip("the torch back end's own")
+    settings = {**KL, "policy.lora_cfg.enabled": True, "policy.optimizer.kwargs.momentum": 0.5}
+    base, trainer = oracle.load(tiny_model), await Trainer.start(target, tiny_model, tmp_path, settings)
+    wanted = PeftModel.from_pretrained(oracle.load(tiny_model), await trainer.save() / "adapter", is_trainable=True)
+    sgd = torch.optim.SGD([each for each in wanted.parameters() if each.requires_grad], 0.02, momentum=0.5)
+    for seed in range(2):  # with a resume after each
+        groups = make_groups(base, seed=seed)
+        oracle.train(wanted.double().eval(), for_oracle(groups), trainer.config, sgd, base)
+        await trainer.step(groups, 0.02)
+        saved = await trainer.save()
+        trainer = await Trainer.start(target, tiny_model, tmp_path, settings, checkpoint=saved)
+    merged, tolerance = oracle.load(saved / "model"), 1e-4 if target.exact else 0.2
+    assert oracle.relative_error(base, merged, wanted.merge_and_unload()) < tolerance
+    from_adapter = PeftModel.from_pretrained(oracle.load(tiny_model), saved / "adapter").merge_and_unload()
+    assert oracle.relative_error(base, from_adapter, merged) < tolerance

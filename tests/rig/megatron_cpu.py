@@ -10,8 +10,8 @@ class _Stream:
     def __init__(self, *args, **kwargs):
         pass
 
-    def wait_stream(self, other):
-        pass
+    def __getattr__(self, name):  # waits and events, of which a CPU needs none
+        return lambda *args: self
 
 
 def install(patch=setattr):

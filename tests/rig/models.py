@@ -9,6 +9,7 @@ from nemo_rl.shipped import ROOT
 TEMPLATE = (ROOT / "examples/templates/chatml_tools.jinja").read_text()
 BOS, START, END = "<s>", "<|im_start|>", "<|im_end|>"
 VOCAB_ROWS = 272  # The tokenizer has 260 tokens; the rest are spare rows.
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
 
 
 def make_tokenizer(template=TEMPLATE, auto_bos=False):

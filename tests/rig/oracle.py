@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 
 def load(path):
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float64, attn_implementation="eager").eval()
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float64, **plain).eval()
     model.get_input_embeddings().padding_idx = None
     return model
 

@@ -1,0 +1,85 @@
+"""Estimates of GPU memory, in bytes. docs/speed.md compares them with measurements."""
+
+import math
+from collections.abc import Sequence
+
+from nemo_rl.config.schema import Config
+from nemo_rl.runtime.nodes import Gpu
+from nemo_rl.types import ModelInfo
+
+GIB = 2**30
+_TRAINER_EXTRA = 3 * GIB  # CUDA's context, the head's chunk and the weight bucket
+_ENGINE_EXTRA = 2 * GIB  # context, graphs and activations
+_MAX_ACTIVATIONS = 24 * GIB  # A larger micro-batch is no faster.
+
+
+def in_flight(config: Config) -> int:
+    return config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt * (config.grpo.lag + 1)
+
+
+def token_bytes(model: ModelInfo, width: int) -> int:
+    """The activations that one token keeps for the backward pass."""
+    return len(model.windows) * (10 * model.hidden_size + 3 * model.intermediate_size + 8 * model.kv_size) * width
+
+
+class Memory:
+    """For one GPU, in a run with so many ranks, data-parallel shares, and places for engines."""
+
+    def __init__(self, config: Config, model: ModelInfo, gpus: Sequence[Gpu], ranks: int, shares: int, places: int):
+        self._config, self._model, self._places = config, model, places
+        policy, megatron = config.policy, config.policy.megatron_cfg
+        width, size = 4 if policy.precision == "float32" else 2, model.num_parameters
+        self._total = gpus[0].total
+        self.budget = int(min(min(gpu.free for gpu in gpus), (config.cluster.gpu_memory_gib or math.inf) * GIB))
+        engine_split = policy.generation.vllm_cfg.tensor_parallel_size
+        self.engine = size * width // engine_split + _ENGINE_EXTRA
+
+        has_reference = config.loss_fn.reference_policy_kl_penalty > 0
+        if policy.backend == "megatron":  # weights and gradients on every share; the optimizer divided among them
+            states = size * (width + 4 + width * has_reference) * shares // ranks + size * 12 // ranks
+        elif policy.lora_cfg.enabled:
+            states = size * width // ranks
+        else:  # all divided, and the rounded copy of the weights that the backward pass keeps
+            states = size * (16 + 4 * has_reference) // ranks + size * width
+        self._states = states + _TRAINER_EXTRA
+        self._token = token_bytes(model, width) // megatron.tensor_model_parallel_size
+        if megatron.activation_checkpointing:
+            self._token = 2 * self._token // len(model.windows) + len(model.windows) * model.hidden_size * width
+
+        context = policy.max_total_sequence_length
+        kv_token = 2 * len(model.windows) * model.kv_size * width // engine_split
+        own = policy.max_new_tokens if config.env.name == "python" else context  # Only Gym plays several turns.
+        each = min(own + context / config.grpo.num_generations_per_prompt, context)
+        self._kv_wanted = int(in_flight(config) * each * kv_token / places)
+        self._kv_least = 2 * (context + 16) * kv_token
+        self._least_tokens = policy.sequence_packing.train_mb_tokens or max(context, 4096)
+
+    def trainer(self, tokens: int) -> int:
+        """With micro-batches of at most so many tokens."""
+        grpo, policy = self._config.grpo, self._config.policy
+        group = policy.max_total_sequence_length + (grpo.num_generations_per_prompt - 1) * policy.max_new_tokens
+        return self._states + min(tokens, grpo.num_prompts_per_step * group) * self._token
+
+    def fits(self, replicas: int) -> bool:
+        engines = replicas * (self.engine + self._kv_least) + min(self._kv_wanted, self.budget // 8)
+        return self.trainer(self._least_tokens) + engines <= self.budget
+
+    def best_replicas(self, cores: int) -> int:
+        """A small model is bound by its engine's CPU loop, so several engines use a GPU better than one."""
+        generation, size = self._config.policy.generation, self._model.num_parameters
+        if generation.backend != "vllm" or not generation.colocated.enabled:
+            return 1
+        by_size = 4 if size < 1e9 else 3 if size < 2e9 else 2 if size < 4e9 else 1
+        most = min(by_size, cores // 3, in_flight(self._config) // (64 * self._places))
+        return next((count for count in range(most, 1, -1) if self.fits(count)), 1)
+
+    def split(self, replicas: int, shared: bool) -> tuple[int, int]:
+        """Each replica's KV cache, and the tokens of a micro-batch."""
+        usable = int(self.budget * 0.95)
+        spare = usable - replicas * self.engine - (self.trainer(self._least_tokens) if shared else GIB)
+        kv = min(self._kv_wanted, spare * 2 // 3 if shared else spare)
+        if share := self._config.policy.generation.vllm_cfg.gpu_memory_utilization:
+            kv = int(min(share * self._total, usable)) - replicas * self.engine
+        kv = max(kv // replicas, self._kv_least, GIB // 4)
+        room = usable - self._states - (replicas * (self.engine + kv) if shared else replicas * GIB)
+        return kv, min(max(min(room, _MAX_ACTIVATIONS) // self._token, 1024), 65536)

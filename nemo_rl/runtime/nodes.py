@@ -1,0 +1,56 @@
+"""What a machine has to offer, and what it must have in common with the others."""
+
+import ctypes
+import os
+import platform
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import metadata
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str  # as CUDA_VISIBLE_DEVICES names it
+    free: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Node:
+    cores: int
+    gpus: tuple[Gpu, ...] = ()
+    address: str = "127.0.0.1"
+    interface: str = "lo"  # the one that has that address
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def count_gpus() -> int:
+    """Asks the driver alone, which is quick and takes no GPU memory."""
+    count = ctypes.c_int(0)
+    with suppress(OSError):
+        cuda = ctypes.CDLL("libcuda.so.1")
+        if cuda.cuInit(0) == 0:
+            cuda.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def survey(address: str = "127.0.0.1", gpus: int = 0) -> Node:
+    """This machine. With `gpus`, call it in a process that ends afterwards: it takes memory on each."""
+    found = []
+    if gpus:
+        import torch
+
+        ids = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        found = [Gpu(ids[index], *torch.cuda.mem_get_info(index)) for index in range(gpus)]
+    owners = [name for name, entries in psutil.net_if_addrs().items() if any(e.address == address for e in entries)]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    interface = owners[0] if owners else socket.if_indextoname(1)
+    return Node(cores, tuple(found), address, interface, versions())
+
+
+def versions() -> dict[str, str]:
+    """Of what must agree between processes that exchange pickled objects."""
+    return {"python": platform.python_version(), **{name: metadata.version(name) for name in ("ray", "numpy")}}
