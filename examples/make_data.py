@@ -17,6 +17,25 @@ def largest(numbers: tuple[int, ...]) -> dict[str, object]:
     }
 
 
+def running_max(numbers: tuple[int, ...]) -> dict[str, object]:
+    """For `examples/gym/`."""
+    return {"prompt": f"Which is the largest: {numbers[0]} or {numbers[1]}?", "numbers": numbers}
+
+
+def counter(start: int, first: int, second: int) -> dict[str, object]:
+    """For Gym's `example_session_state_mgmt` server, whose two tools change and read a counter."""
+    schemas = {"increment_counter": {"count": {"type": "integer"}}, "get_counter_value": {}}
+    tools = [
+        {"type": "function", "name": name, "strict": True, "parameters": {"type": "object", "properties": properties}}
+        for name, properties in schemas.items()
+    ]
+    return {
+        "responses_create_params": {"input": f"Raise the counter to {first + second} + {start}.", "tools": tools},
+        "initial_count": start + first,
+        "expected_count": start + first + second,
+    }
+
+
 def write(name: str, rows: list[dict[str, object]]) -> None:
     lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
     (Path(__file__).parent / "data" / f"{name}.jsonl").write_text("".join(lines))
@@ -28,6 +47,9 @@ def main() -> None:
     distinct = list({frozenset(triple): triple for triple in triples}.values())
     write("largest_validation", [largest(triple) for triple in distinct[:128]])
     write("largest_train", [largest(triple) for triple in distinct[128:640]])
+    write("running_max_validation", [running_max(triple) for triple in distinct[:64]])
+    write("running_max_train", [running_max(triple) for triple in distinct[128:384]])
+    write("counter_train", [counter(*triple) for triple in distinct[128:256]])
 
 
 if __name__ == "__main__":

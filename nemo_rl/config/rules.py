@@ -93,7 +93,7 @@ def _env(config: Config) -> Rules:
     for key in ("reward", "reward_timeout_s"):
         yield getattr(env, key) != getattr(_DEFAULT.env, key), f"env.{key}: needs env=python"
     if gym.url:
-        for key in set(changed) & {"overrides", "version", "venv"}:
+        for key in set(changed) & {"overrides", "version", "venv", "num_copies"}:
             yield True, f"env.nemo_gym.{key}: cannot change the running Gym at env.nemo_gym.url"
         yield (
             not (gateway.port and gateway.token),

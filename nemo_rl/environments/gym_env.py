@@ -5,6 +5,7 @@ import json
 import socket
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import aiohttp
@@ -32,18 +33,14 @@ class GymEnvironment:
         children: Children,
     ) -> None:
         """`wanted` has each agent that the data asks for, and where it first does."""
-        self._config, self._pending_chat, self._wanted, self._redact = (
-            config.env.nemo_gym,
-            chat,
-            wanted,
-            children.redact,
-        )
+        self._config, self._pending_chat, self._wanted = config.env.nemo_gym, chat, wanted
+        self._redact, self._posts = children.redact, count()
         policy = {
             "policy_base_url": f"{gateway.url}/v1",
             "policy_api_key": gateway.token,
             "policy_model_name": config.policy.model_name,
         }
-        self._servers = None if self._config.url else GymServers(self._config, policy, children)
+        self._servers = None if self._config.url else GymServers(self._config, policy, config.grpo.in_flight, children)
         connector = aiohttp.TCPConnector(limit=0, socket_factory=_keepalive_socket)
         # No cookies, so that each attempt gets a fresh session in Gym. The caller sets the deadline.
         self._http = aiohttp.ClientSession(
@@ -90,7 +87,8 @@ class GymEnvironment:
             await self._servers.close()
 
     async def _post(self, agent: str, body: Json) -> Any:
-        url = f"{self._agents[agent]}/run"
+        copies = self._agents[agent]
+        url = f"{copies[next(self._posts) % len(copies)]}/run"
         try:
             async with self._http.post(url, json=body) as response:
                 content = await response.read()
@@ -119,7 +117,7 @@ class GymEnvironment:
                 self._supervisor.result()
         return self._servers.epoch if self._servers else 0
 
-    async def _attach(self) -> dict[str, str]:
+    async def _attach(self) -> dict[str, list[str]]:
         url, problem = f"{(self._config.url or '').rstrip('/')}/server_instances", "it does not answer"
         with suppress(TimeoutError):
             async with asyncio.timeout(self._config.startup_timeout_s):
@@ -131,14 +129,12 @@ class GymEnvironment:
                     await asyncio.sleep(0.5)
         raise ComponentError("gym", f"{url} was not ready within env.nemo_gym.startup_timeout_s: {problem}")
 
-    async def _find_agents(self, url: str) -> dict[str, str]:
+    async def _find_agents(self, url: str) -> dict[str, list[str]]:
         async with self._http.get(url, raise_for_status=True) as response:
             servers = await response.json()
         for server in servers:  # The list fills before they are up.
             (await self._http.get(server["url"])).release()
-        agents = {
-            each["process_name"]: each["url"] for each in servers if each["server_type"] == "responses_api_agents"
-        }
+        agents = {s["process_name"]: [s["url"]] for s in servers if s["server_type"] == "responses_api_agents"}
         if not agents:
             raise ValueError("it lists no agent")
         return agents

@@ -68,7 +68,7 @@ def read_result(body: Any, agent: str, truncated: bool) -> Outcome:
     return Outcome(
         turns=turns,
         reward=result.reward,
-        truncated=truncated or bool(result.response.incomplete_details),
+        truncated=truncated or bool(result.response.incomplete_details) or extra.get("truncated") is True,
         masked=bool(result.mask_sample or instance.get("mask_sample")),
         agent=agent,
         metrics={k: float(v) for k, v in extra.items() if isinstance(v, int | float) and abs(v) < 1e300},

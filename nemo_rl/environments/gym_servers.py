@@ -4,9 +4,12 @@ Gym's launcher is not used: it puts the whole config, keys included, on command 
 """
 
 import asyncio
+import copy
 import json
 import logging
 import os
+import socket
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _MAX_RESTARTS = 5  # of one server, with no rollout succeeding in between
 _PORT_ATTEMPTS = 4
+_STATELESS = ("simple_agent", "gymnasium_agent", "vllm_model")  # Gym's own, and safe to run several of
 
 
 @dataclass
@@ -34,13 +38,17 @@ class _Server:
     host: str
     port: int
     needs: list[str]
+    config: Json  # all of Gym's, which tells it where the others are
+    copy: int = 0
     child: Child | None = None
     restarts: int = 0
 
 
 class GymServers:
-    def __init__(self, config: NemoGym, policy: Json, children: Children) -> None:
+    def __init__(self, config: NemoGym, policy: Json, in_flight: int, children: Children) -> None:
         """`policy` holds Gym's own keys for where the model is served."""
+        # Each server is one Python process, and spends milliseconds on every rollout.
+        self._copies = config.num_copies or max(min(4, (os.cpu_count() or 1) // 4, in_flight // 128), 1)
         self._config, self._policy, self._children = config, policy, children
         self._root = Path(config.root).absolute()
         self._spec = None if config.venv else gym_venv(config.version)
@@ -56,8 +64,8 @@ class GymServers:
         self._repair = asyncio.Lock()
         self.epoch = 0  # counts restarts
 
-    async def start(self) -> dict[str, str]:
-        """Returns each agent's URL."""
+    async def start(self) -> dict[str, list[str]]:
+        """Returns each agent's URLs."""
         if self._spec:
             self._python = await ensure_venv(self._spec, "gym", self._children)
         else:
@@ -77,7 +85,8 @@ class GymServers:
                     raise
                 await self._stop_servers()
                 await self._resolve()
-        return {s.name: f"http://{s.host}:{s.port}" for s in self._servers if s.kind == "responses_api_agents"}
+        agents = [server for server in self._servers if server.kind == "responses_api_agents"]
+        return {agent.name: [f"http://{s.host}:{s.port}" for s in agents if s.name == agent.name] for agent in agents}
 
     @property
     def healthy(self) -> bool:
@@ -118,24 +127,38 @@ class GymServers:
             await child.stop()
         if "error" in answer:
             raise InputError(f"env.nemo_gym: Gym refuses its config: {self._children.redact(answer['error'])}")
-        self._resolved, self._servers = answer["config"], [_Server(**server) for server in answer["servers"]]
+        self._servers = [_Server(**server, config=answer["config"]) for server in answer["servers"]]
         for server in self._servers:
             if not Path(server.folder, server.entrypoint).is_file():
                 raise InputError(
                     f"env.nemo_gym: {server.name} has no {Path(server.folder, server.entrypoint)}. A server of "
                     "your own lives under env.nemo_gym.root, and needs a requirements.txt, which may be empty"
                 )
+        self._add_copies(answer["config"])
+
+    def _add_copies(self, original: Json) -> None:
+        """A copy calls only the copies with its own number, so a rollout's session stays in one place."""
+        copied = [s for s in self._servers if self._config.num_copies or Path(s.folder).name in _STATELESS]
+        with ExitStack() as taken:
+            for number in range(1, self._copies):
+                config = copy.deepcopy(original)
+                for server in copied:
+                    port = taken.enter_context(socket.create_server((server.host, 0))).getsockname()[1]
+                    config[server.name][server.kind][Path(server.folder).name]["port"] = port
+                    self._servers.append(replace(server, port=port, config=config, copy=number))
 
     async def _launch(self, server: _Server) -> None:
-        name, python = f"gym server {server.name}", self._python
+        name, python = f"gym server {server.name} {server.copy or ''}".strip(), self._python
         if self._spec and server.needs:
             spec = replace(self._spec, requirements=(*self._spec.requirements, *server.needs))
             python = await ensure_venv(spec, name, self._children)
         env = {
             **self._env,
             "PATH": f"{python.parent}{os.pathsep}{self._env.get('PATH', '')}",
+            "VIRTUAL_ENV": str(python.parents[1]),
+            "UV_PROJECT_ENVIRONMENT": str(python.parents[1]),
             "PYTHONPATH": os.pathsep.join(filter(None, [server.folder, self._env["PYTHONPATH"]])),
-            "NEMO_GYM_CONFIG_DICT": json.dumps({**self._resolved, "ray_head_node_address": self._address}),
+            "NEMO_GYM_CONFIG_DICT": json.dumps({**server.config, "ray_head_node_address": self._address}),
             "NEMO_GYM_CONFIG_PATH": server.name,
         }
         child = server.child = await self._children.start(name, [python, server.entrypoint], env, Path(server.folder))

@@ -13,10 +13,6 @@ _ENGINE_EXTRA = 2 * GIB  # context, graphs and activations
 _MAX_ACTIVATIONS = 24 * GIB  # A larger micro-batch is no faster.
 
 
-def in_flight(config: Config) -> int:
-    return config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt * (config.grpo.lag + 1)
-
-
 def token_bytes(model: ModelInfo, width: int) -> int:
     """The activations that one token keeps for the backward pass."""
     return len(model.windows) * (10 * model.hidden_size + 3 * model.intermediate_size + 8 * model.kv_size) * width
@@ -50,7 +46,7 @@ class Memory:
         kv_token = 2 * len(model.windows) * model.kv_size * width // engine_split
         own = policy.max_new_tokens if config.env.name == "python" else context  # Only Gym plays several turns.
         each = min(own + context / config.grpo.num_generations_per_prompt, context)
-        self._kv_wanted = int(in_flight(config) * each * kv_token / places)
+        self._kv_wanted = int(config.grpo.in_flight * each * kv_token / places)
         self._kv_least = 2 * (context + 16) * kv_token
         self._least_tokens = policy.sequence_packing.train_mb_tokens or max(context, 4096)
 
@@ -70,7 +66,7 @@ class Memory:
         if generation.backend != "vllm" or not generation.colocated.enabled:
             return 1
         by_size = 4 if size < 1e9 else 3 if size < 2e9 else 2 if size < 4e9 else 1
-        most = min(by_size, cores // 3, in_flight(self._config) // (64 * self._places))
+        most = min(by_size, cores // 3, self._config.grpo.in_flight // (64 * self._places))
         return next((count for count in range(most, 1, -1) if self.fits(count)), 1)
 
     def split(self, replicas: int, shared: bool) -> tuple[int, int]:

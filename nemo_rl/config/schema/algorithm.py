@@ -89,6 +89,11 @@ class Grpo(Section):
     def lag(self) -> int:
         return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
 
+    @property
+    def in_flight(self) -> int:
+        """The most rollouts that training asks for at once."""
+        return self.num_prompts_per_step * self.num_generations_per_prompt * (self.lag + 1)
+
 
 class Loss(Section):
     ratio_clip_min: NonNegative = 0.2

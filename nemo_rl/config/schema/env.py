@@ -20,6 +20,8 @@ class NemoGym(Section):
     """A ready-made environment for Gym and its servers; nothing is installed."""
     url: str | None = None
     """The head server of a Gym that is already running."""
+    num_copies: Count | None = None
+    """Processes for each server; a rollout stays with one of each. Null copies only those known to be stateless."""
     startup_timeout_s: Positive = 600.0
     """How long its servers may take to come up, installs aside."""
 
