@@ -97,7 +97,8 @@ class Run:
             return
         fleet, environment = await self._start(stack, checkpoints)
         log.info("Ready after %.0f s, at step %d.", time.monotonic() - self._started, start.step)
-        tracker = Tracker(config.logger, self._redact.config(), start.step, planned_steps(config, len(self._prompts)))
+        rows, tokenizer = len(self._prompts), self._files.tokenizer
+        tracker = Tracker(config, self._redact, start.step, planned_steps(config, rows), rows, dealer, tokenizer)
         stack.push_async_callback(tracker.close)
         shares_prompts = self._files.info.plain_reason is None
         loop = Loop(

@@ -26,7 +26,15 @@ _HIGH_LOGPROB_ERROR = 1.1
 class Display:
     def __init__(self, done: int, total: int) -> None:
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
-        self._bar = Progress("steps", *columns, console=Console(), refresh_per_second=1, speed_estimate_period=3600)
+        console = Console()
+        self._bar = Progress(
+            "steps",
+            *columns,
+            console=console,
+            disable=not console.is_interactive,  # In a file it would appear once, after the closing lines.
+            refresh_per_second=1,
+            speed_estimate_period=3600,
+        )
         self._task = self._bar.add_task("", total=total, completed=done)
         self._stalled = 0
         self._bar.start()
@@ -44,19 +52,20 @@ class Display:
         if count := metrics.get("validation/num_failed"):
             log.warning("%d validation rollouts failed, and are not in the accuracy.", count)
         if step:
-            self._diagnose(metrics)
+            self._diagnose(metrics, groups)
 
     def close(self) -> None:
         self._bar.stop()
 
-    def _diagnose(self, metrics: Mapping[str, float]) -> None:
+    def _diagnose(self, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
         spread = metrics.get("train/advantages/min") or metrics.get("train/advantages/max")
         self._stalled = 0 if spread and metrics["train/global_valid_toks"] else self._stalled + 1
         if self._stalled and self._stalled % _STALLED_STEPS == 0:
+            all_equal = all(len({e.reward for e in group.episodes if e.num_sampled}) == 1 for group in groups)
             cause = (
                 "no reward spread within any group. The task is too hard or too easy, or the reward is constant"
-                if metrics["train/global_valid_toks"] or metrics["train/num_rejected_groups"]
-                else "no trainable token. Prompts are too long, or every episode is truncated and filtered"
+                if metrics["train/global_valid_toks"] or (metrics["train/num_rejected_groups"] and all_equal)
+                else "no trainable token. Prompts are too long, or every episode is truncated and filtered, or masked"
             )
             log.warning("Nothing has been learnt for %d steps: %s.", self._stalled, cause)
         if (error := metrics.get("train/token_mult_prob_error", 1.0)) > _HIGH_LOGPROB_ERROR:
