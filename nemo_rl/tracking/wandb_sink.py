@@ -16,7 +16,8 @@ _SETTINGS = {
     "console": "off",
     "x_disable_meta": True,  # the command line, in which overrides may carry keys
     "x_save_requirements": False,
-    "x_stats_coreweave_metadata_base_url": "",  # no questions to a cloud's metadata service
+    "x_disable_stats": True,  # Its system monitor may also question a cloud's metadata service.
+    "x_disable_machine_info": True,
     "disable_git": True,
     "save_code": False,
     "quiet": True,
