@@ -1,0 +1,178 @@
+"""What the report's page is given. tests/e2e/test_report_browser.py tests what it shows."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from nemo_rl import report
+from nemo_rl.errors import InputError
+from nemo_rl.report import write_report
+from nemo_rl.tracking.vocabulary import Vocabulary
+from tests.rig.runs import FAILED, TOKENIZER, encode, episode, lines, record_run, report_data, right_and_wrong
+
+
+@pytest.fixture
+def reported(tmp_path):
+    def write(*runs):
+        write_report(runs, tmp_path / "out/report.html")
+        data = report_data(tmp_path / "out/report.html")
+        return data if len(runs) > 1 else data[0]
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tmp_path_factory):
+    path = tmp_path_factory.mktemp("vocabulary") / "tokenizer.json"
+    TOKENIZER.backend_tokenizer.save(str(path))
+    return Vocabulary(path)
+
+
+def texts(shown):
+    return ["".join(turn["tokens"]) for segment in shown["segments"] for turn in segment]
+
+
+@given(text=st.text())
+def test_pieces_join_to_the_text_that_was_encoded(vocabulary, text):
+    token_ids = encode(f"<|im_start|>{text}")
+    pieces = vocabulary.pieces(token_ids)
+    assert ("".join(pieces), len(pieces)) == (f"<|im_start|>{text}", len(token_ids))
+
+
+def test_stray_bytes_and_unknown_ids_stay_with_their_own_tokens(vocabulary):
+    first, second, third = encode("€")
+    token_ids = [first, second, third, first, second, *encode("ab"), third, 270, first]
+    assert vocabulary.pieces(token_ids) == ["", "", "€", "", r"\xe2\x82", "ab", r"\xac", "⟨270⟩", r"\xe2"]
+
+
+@pytest.mark.parametrize("unigram", [False, True])
+def test_sentencepiece_reads_as_its_own_decoder_has_it(tmp_path, unigram):
+    tokens = ["<unk>", "▁café", "s", "<0xC3>", "<0xA9>", "<0x0A>"]
+    scored, numbered = [(token, -1.0) for token in tokens], {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.Unigram(scored, 0, True) if unigram else models.BPE(numbered, []))
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    token_ids = [2, 1, 3, 4, 5, 2]
+    assert "".join(Vocabulary(tmp_path / "tokenizer.json").pieces(token_ids)) == tokenizer.decode(token_ids)
+
+
+@pytest.mark.parametrize("name", ["missing", "empty", "file", "checkpoint"])
+async def test_a_folder_that_is_no_run_is_refused(tmp_path, name):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").touch()
+    (tmp_path / "checkpoint").mkdir()
+    (tmp_path / "checkpoint/config.yaml").touch()
+    with pytest.raises(InputError, match=f"{name} is not a run folder"):
+        write_report([await record_run(tmp_path / "run", 1), tmp_path / name], tmp_path / "report.html")
+    assert not (tmp_path / "report.html").exists()
+
+
+async def test_an_unwritable_output_and_a_damaged_run_are_input_errors(tmp_path):
+    run = await record_run(tmp_path / "run", 1)
+    with pytest.raises(InputError, match="cannot write"):
+        write_report([run], tmp_path)
+    (run / "config.yaml").write_text("a: [")
+    with pytest.raises(InputError, match="cannot read the run in"):
+        write_report([run], tmp_path / "report.html")
+
+
+async def test_a_copied_run_is_decoded_without_torch_or_the_model(tmp_path):
+    shutil.move(await record_run(tmp_path / "run", 1, {"data.shuffle": False}), tmp_path / "copy")
+    code = f"""if True:
+        import pathlib, sys, nemo_rl.report
+        folder = pathlib.Path({str(tmp_path)!r})
+        nemo_rl.report.write_report([folder / "copy"], folder / "report.html")
+        print([name for name in ("torch", "transformers", "ray") if name in sys.modules])"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout == b"[]\n"
+    [run] = report_data(tmp_path / "report.html")
+    assert texts(run["rollouts"]["steps"][0]["episodes"][0]) == ["row 0?", "right"]
+
+
+async def test_runs_of_the_same_name_are_told_apart(tmp_path, reported):
+    first, second = [await record_run(tmp_path / name / "run", steps) for name, steps in (("a", 1), ("b", 2))]
+    assert [(run["name"], run["last_step"]) for run in reported(first, second, first)] == [("a/run", 1), ("b/run", 2)]
+
+
+async def test_a_live_run_is_reported_as_of_its_last_whole_step(tmp_path, reported):
+    run = await record_run(tmp_path / "run", 3)
+    (run / "metrics.jsonl").write_bytes((run / "metrics.jsonl").read_bytes()[:-40])
+    data = reported(run)
+    assert data["curves"]["train/reward"]["steps"] == [step["step"] for step in data["rollouts"]["steps"]] == [1, 2]
+    assert data["account"]["totals"]["trained"] == 4
+
+
+async def test_time_is_split_into_phases_that_add_up(tmp_path, reported):
+    validation = {"timing/validation/total_validation_time": 7.0}
+    times = reported(await record_run(tmp_path / "run", 3, extra=lambda step: validation if step == 2 else {}))["times"]
+    assert times["totals"] == {
+        "generation": 18,
+        "policy_training": 7.5,
+        "weight_sync": 3,
+        "other": 1.5,
+        "validation": 7,
+    }
+    assert times["parts"]["validation"] == [0, 7, 0]
+
+
+async def test_the_account_is_whole_without_rollout_files(tmp_path, reported):
+    played = []
+
+    def play(row):
+        played.append(row)
+        return {2: (episode(1.0), FAILED), 3: [episode(1.0)] * 2}.get(len(played)) or right_and_wrong(row)
+
+    settings = {"logger.rollout_period": 0, "grpo.use_dynamic_sampling": True, "grpo.max_num_epochs": 2}
+    run = await record_run(tmp_path / "run", 3, {**settings, "grpo.async_grpo.enabled": True}, play=play, rows=20)
+    account = reported(run)["account"]
+    assert account["totals"] == {"trained": 6, "filtered": 1, "failed": 1, "pending": 2}
+    assert (account["not_started"], account["unlogged"], account["trained_rows"]) == (30, 0, 6)
+    assert account["listed"]["failed"] == [[played[1], 1]]
+    assert account["listed"]["filtered"] == [[played[2], 2]]
+    trained = [row for line in lines(run / "prompts.jsonl") for row in line["trained"]]
+    listed = [row for entries in account["listed"].values() for row, _ in entries]
+    assert sorted(trained + listed) == sorted(np.random.RandomState([42, 0]).permutation(20)[:10])
+
+
+async def test_prompts_from_before_a_resume_into_a_new_folder_are_counted_apart(tmp_path, reported):
+    account = reported(await record_run(tmp_path / "run", 4, resumed=3))["account"]
+    assert (account["totals"]["trained"], account["unlogged"], account["not_started"]) == (2, 6, 92)
+
+
+@pytest.mark.parametrize(("kl", "trained"), [(0.0, [True, False, True, False]), (0.1, [True, True, True, False])])
+async def test_a_zero_advantage_is_trained_only_with_a_kl_term(tmp_path, reported, kl, trained):
+    group = [episode(1.0), episode(0.5), episode(0.0), episode(1.0, status="filtered")]
+    run = await record_run(tmp_path / "run", 1, {"loss_fn.reference_policy_kl_penalty": kl}, play=lambda row: group)
+    assert [each["trained"] for each in reported(run)["rollouts"]["steps"][0]["episodes"][:4]] == trained
+
+
+async def test_without_a_tokenizer_tokens_are_ids(tmp_path, reported):
+    run = await record_run(tmp_path / "run", 1, play=lambda row: [episode(1.0, [5], [6, 7])] * 2)
+    (run / "tokenizer.json").unlink()
+    rollouts = reported(run)["rollouts"]
+    assert (rollouts["decoded"], texts(rollouts["steps"][0]["episodes"][0])) == (False, ["⟨5⟩", "⟨6⟩⟨7⟩"])
+
+
+async def test_a_long_run_is_bounded_and_keeps_its_ends_and_spikes(tmp_path, reported, monkeypatch):
+    group = [episode(x, "Q", "x" * 500) for x in (0.0, 1.0)]
+    run = await record_run(tmp_path / "run", 1, {"grpo.num_prompts_per_step": 8}, play=lambda row: group)
+    with (run / "metrics.jsonl").open("w") as file:
+        for step in range(1, 3001):
+            print(json.dumps({"step": step, "train/reward": 9.0 if step == 1234 else 1.0}), file=file)
+            if step > 1:
+                os.link(run / "rollouts/step_1.jsonl", run / f"rollouts/step_{step}.jsonl")
+    under_three_groups = (run / "rollouts/step_1.jsonl").stat().st_size * 11 // 32
+    monkeypatch.setattr(report, "ROLLOUT_BYTES", 10 * under_three_groups)
+    data = reported(run)
+    curve, steps = data["curves"]["train/reward"], data["rollouts"]["steps"]
+    assert (len(curve["steps"]), curve["steps"][-1], max(curve["high"]), max(curve["mean"])) == (375, 3000, 9, 2)
+    assert (len(steps), steps[0]["step"], steps[-1]["step"], data["rollouts"]["on_disk"]) == (10, 1, 3000, 3000)
+    assert [([e["group"] for e in step["episodes"]], step["whole"]) for step in steps] == [([0, 0, 1, 1], False)] * 10
+    assert (tmp_path / "out/report.html").stat().st_size < 100_000
