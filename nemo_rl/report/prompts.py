@@ -33,7 +33,8 @@ def read_account(folder: Path, config: Json, last_step: int) -> Json | None:
         zero_advantage += line["zero_advantage"]
     if last is None:
         return None
-    totals = {**{fate: sum(each) for fate, each in counts.items()}, "pending": len(last["pending_groups"])}
+    totals: dict[str, int] = {fate: sum(each) for fate, each in counts.items()}
+    totals["pending"] = len(last["pending_groups"])
     epochs = config.get("grpo.max_num_epochs", 1)
     return {
         "rows": last["rows"],

@@ -22,7 +22,9 @@ function frame(width, [left, right], [bottom, top]) {
       svg("line", { class: "grid", x1: MARGIN.left, x2: width - MARGIN.right, y1: y(value), y2: y(value) }),
       svg("text", { x: MARGIN.left - 7, y: y(value) + 4, "text-anchor": "end" }, number(value, 6)),
     ]),
-    ticks(left, right, 1).map((step) => svg("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, number(step))),
+    ticks(left, right, 1).map((step) =>
+      svg("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, number(step)),
+    ),
   );
   return { node, x, y };
 }
@@ -43,7 +45,9 @@ function drawLine({ node, x, y }, { curve, color }) {
   }
   node.append(svg("polyline", { class: "line", points: points(curve.mean).join(" "), stroke: color }));
   if (curve.steps.length > 40) return;
-  curve.mean.forEach((value, i) => node.append(svg("circle", { cx: x(curve.steps[i]), cy: y(value), r: 2.5, fill: color })));
+  curve.mean.forEach((value, i) =>
+    node.append(svg("circle", { cx: x(curve.steps[i]), cy: y(value), r: 2.5, fill: color })),
+  );
 }
 
 // Each line is {name, color, curve}.
@@ -60,7 +64,13 @@ function lineChart(lines, lastStep) {
       const distances = curve.steps.map((step) => Math.abs(x(step) - at));
       const i = distances.indexOf(Math.min(...distances));
       const range = curve.low ? ` (${number(curve.low[i])} to ${number(curve.high[i])})` : "";
-      return el("span", {}, swatch(color), el("b", {}, number(curve.mean[i], 6)), `${range} at step ${curve.steps[i]} · ${name}`);
+      return el(
+        "span",
+        {},
+        swatch(color),
+        el("b", {}, number(curve.mean[i], 6)),
+        `${range} at step ${curve.steps[i]} · ${name}`,
+      );
     });
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, at);
     showTip(event, readings);
@@ -80,9 +90,16 @@ function barChart({ spans, parts }, kinds, format) {
     const blocks = names.map((name) => {
       const base = y(top);
       top += parts[name][index];
-      return svg("rect", { x: x((first + last) / 2) - width / 2, width, y: y(top), height: base - y(top), fill: kinds[name][1] });
+      return svg("rect", {
+        x: x((first + last) / 2) - width / 2,
+        width,
+        y: y(top),
+        height: base - y(top),
+        fill: kinds[name][1],
+      });
     });
-    const reading = (name) => el("span", {}, swatch(kinds[name][1]), el("b", {}, format(parts[name][index])), ` ${kinds[name][0]}`);
+    const reading = (name) =>
+      el("span", {}, swatch(kinds[name][1]), el("b", {}, format(parts[name][index])), ` ${kinds[name][0]}`);
     const title = first === last ? `Step ${first}` : `Mean of steps ${first} to ${last}`;
     const onpointermove = (event) => showTip(event, title, names.map(reading));
     node.append(svg("g", { class: "bar", onpointermove, onpointerleave: hideTip }, blocks));

@@ -28,8 +28,22 @@ const swatch = (color) => el("i", { class: "swatch", style: `background:${color}
 const heading = (title, run) => el("h2", {}, title, run && el("small", {}, run.name));
 
 function table(header, rows) {
-  const line = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
-  return el("table", {}, el("thead", {}, line("th", header)), el("tbody", {}, rows.map((row) => line("td", row))));
+  const line = (tag, cells) =>
+    el(
+      "tr",
+      {},
+      cells.map((cell) => el(tag, {}, cell)),
+    );
+  return el(
+    "table",
+    {},
+    el("thead", {}, line("th", header)),
+    el(
+      "tbody",
+      {},
+      rows.map((row) => line("td", row)),
+    ),
+  );
 }
 
 // `options` holds [value, label] pairs.
@@ -56,7 +70,10 @@ function duration(seconds) {
 }
 
 function showTip(event, ...lines) {
-  const tip = fill(byId("tip"), lines.flat().map((line) => line && el("div", {}, line)));
+  const tip = fill(
+    byId("tip"),
+    lines.flat().map((line) => line && el("div", {}, line)),
+  );
   tip.hidden = false;
   tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20), 0)}px`;
   tip.style.top = `${Math.min(event.clientY + 16, innerHeight - tip.offsetHeight - 8)}px`;

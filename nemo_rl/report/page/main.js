@@ -7,7 +7,15 @@ function showRun(index) {
 }
 
 document.title = `${runs.map((run) => run.name).join(", ")} · GRPO report`;
-if (runs.length > 1) fill(byId("run-picker"), select("Run", runs.map((run, index) => [index, run.name]), showRun));
+if (runs.length > 1)
+  fill(
+    byId("run-picker"),
+    select(
+      "Run",
+      runs.map((run, index) => [index, run.name]),
+      showRun,
+    ),
+  );
 showSummary(runs);
 showCurves(runs);
 showConfig(runs);

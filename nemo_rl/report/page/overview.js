@@ -24,7 +24,8 @@ const FATES = {
 const card = (...children) => el("div", { class: "card" }, children);
 
 function showSummary(runs) {
-  const change = (curve) => (curve ? [el("span", { class: "dim" }, `${number(curve.first, 3)} → `), number(curve.last, 3)] : "–");
+  const change = (curve) =>
+    curve ? [el("span", { class: "dim" }, `${number(curve.first, 3)} → `), number(curve.last, 3)] : "–";
   const rows = runs.map((run, index) => [
     [swatch(runColor(index)), el("b", {}, run.name)],
     JSON.parse(run.config["policy.model_name"] ?? '"–"'),
@@ -43,10 +44,16 @@ function showCurves(runs) {
     const present = lines.filter((line) => line.curve);
     return present.length ? lineChart(present, lastStep) : el("p", { class: "empty" }, "Not recorded.");
   };
-  const others = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].filter((name) => !(name in CURVES)).sort();
+  const others = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))]
+    .filter((name) => !(name in CURVES))
+    .sort();
   others.sort((a, b) => (b === "train/grad_norm") - (a === "train/grad_norm"));
   const chosen = el("div", {}, plot(others[0]));
-  const picker = select("Metric", others.map((name) => [name, name]), (name) => fill(chosen, plot(name)));
+  const picker = select(
+    "Metric",
+    others.map((name) => [name, name]),
+    (name) => fill(chosen, plot(name)),
+  );
   const stride = Math.max(1, ...runs.flatMap((run) => Object.values(run.curves).map((curve) => curve.stride)));
   const leftOut = sum(runs.map((run) => run.metrics_left_out));
   fill(
@@ -75,7 +82,11 @@ function showTime(run) {
     shares(run.times.totals, PHASES, ["Phase", "Total"], duration),
     note("Start-up, checkpoints and validation before step 1 are not counted."),
   );
-  fill(byId("time"), title, el("div", { class: "split" }, totals, barsCard("Seconds a step", run.times, PHASES, duration)));
+  fill(
+    byId("time"),
+    title,
+    el("div", { class: "split" }, totals, barsCard("Seconds a step", run.times, PHASES, duration)),
+  );
 }
 
 function showPrompts(run) {
@@ -89,7 +100,8 @@ function showPrompts(run) {
       `${counted(account.rows, "row")} × ${counted(account.epochs, "epoch")}: `,
       `${number(sum(Object.values(totals)))} started, ${number(account.not_started)} not started. `,
       `${counted(account.trained_rows, "distinct row")} trained. `,
-      account.zero_advantage > 0 && `${number(account.zero_advantage)} of the trained prompts had only zero advantages. `,
+      account.zero_advantage > 0 &&
+        `${number(account.zero_advantage)} of the trained prompts had only zero advantages. `,
       `Episodes: ${episodes.join(", ")}.`,
     ),
   );
@@ -97,13 +109,17 @@ function showPrompts(run) {
     byId("prompts"),
     title,
     el("div", { class: "split" }, overview, barsCard("Prompts a step", account.by_step, FATES, number)),
-    Object.entries(account.listed).map(([fate, entries]) => entries.length > 0 && listedRows(fate, entries, totals[fate])),
+    Object.entries(account.listed).map(
+      ([fate, entries]) => entries.length > 0 && listedRows(fate, entries, totals[fate]),
+    ),
   );
 }
 
 function listedRows(fate, entries, total) {
-  const extent = entries.length < total ? `${number(entries.length)} of ${number(total)}; prompts.jsonl has all` : number(total);
-  const chip = ([row, step]) => el("span", { class: "chip" }, `row ${row}`, step && el("span", { class: "dim" }, ` step ${step}`));
+  const extent =
+    entries.length < total ? `${number(entries.length)} of ${number(total)}; prompts.jsonl has all` : number(total);
+  const chip = ([row, step]) =>
+    el("span", { class: "chip" }, `row ${row}`, step && el("span", { class: "dim" }, ` step ${step}`));
   return el(
     "details",
     { class: "card" },
@@ -116,7 +132,11 @@ function showConfig(runs) {
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.config)))];
   const differing = keys.filter((key) => new Set(runs.map((run) => run.config[key])).size > 1);
   const header = ["Key", ...runs.map((run, index) => [swatch(runColor(index)), run.name])];
-  const listing = (names) => table(header, names.map((key) => [key, ...runs.map((run) => run.config[key] ?? "–")]));
+  const listing = (names) =>
+    table(
+      header,
+      names.map((key) => [key, ...runs.map((run) => run.config[key] ?? "–")]),
+    );
   fill(
     byId("config"),
     heading("Config"),

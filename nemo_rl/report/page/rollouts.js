@@ -20,7 +20,8 @@ function omissions({ rollouts, config, last_step }) {
   return [
     on_disk < last_step && `The run folder has rollouts for ${number(on_disk)} of ${counted(last_step, "step")}. `,
     kept > 0 && `The run wrote at most ${counted(kept, "group")} a step. `,
-    steps.length < on_disk && `To stay small, this page holds ${steps.length} of the ${number(on_disk)} steps on disk, evenly spaced. `,
+    steps.length < on_disk &&
+      `To stay small, this page holds ${steps.length} of the ${number(on_disk)} steps on disk, evenly spaced. `,
     cut > 0 && `It holds only the first episodes of ${counted(cut, "step")}; rollouts/ has the rest. `,
     !decoded && on_disk > 0 && "Tokens are shown as ids, since the run folder has no readable tokenizer.json.",
   ].filter(Boolean);
@@ -34,7 +35,11 @@ class RolloutBrowser {
     this.count = el("span", { class: "dim", id: "episode-count" });
     this.list = el("div", { class: "card", id: "episodes" });
     this.detail = el("div", { class: "card", id: "episode" });
-    const stepPicker = select("Step", steps.map(({ step }, index) => [index, step]), (index) => this.load(index));
+    const stepPicker = select(
+      "Step",
+      steps.map(({ step }, index) => [index, step]),
+      (index) => this.load(index),
+    );
     stepPicker.lastChild.value = steps.length - 1;
     const search = el("input", { type: "search", oninput: () => this.set("text", search.value.toLowerCase()) });
     const controls = el(
@@ -42,7 +47,11 @@ class RolloutBrowser {
       { class: "controls" },
       stepPicker,
       this.groupPicker,
-      select("Order", Object.entries(ORDERS).map(([key, [label]]) => [key, label]), (key) => this.set("order", key)),
+      select(
+        "Order",
+        Object.entries(ORDERS).map(([key, [label]]) => [key, label]),
+        (key) => this.set("order", key),
+      ),
       select("Status", [["", "Any"], ...STATUSES.map((name) => [name, name])], (name) => this.set("status", name)),
       el("label", {}, "Text", search),
       this.count,
@@ -56,11 +65,16 @@ class RolloutBrowser {
     const episodes = await unpack(step.packed);
     if (step !== this.wanted) return;
     for (const episode of episodes) {
-      episode.text = [episode.error, ...episode.segments.flat().map((turn) => turn.tokens.join(""))].join("").toLowerCase();
+      episode.text = [episode.error, ...episode.segments.flat().map((turn) => turn.tokens.join(""))]
+        .join("")
+        .toLowerCase();
     }
     this.episodes = episodes;
     const groups = new Map(episodes.map(({ group, row }) => [group, `${group} (row ${row})`]));
-    fill(this.groupPicker, select("Group", [["", "All"], ...groups], (group) => this.set("group", group)));
+    fill(
+      this.groupPicker,
+      select("Group", [["", "All"], ...groups], (group) => this.set("group", group)),
+    );
     this.set("group", "");
   }
 
@@ -68,10 +82,14 @@ class RolloutBrowser {
     this.filter[name] = value;
     if (!this.episodes) return;
     const { group, status, order, text } = this.filter;
-    const wanted = (e) => (!group || String(e.group) === group) && (!status || e.status === status) && e.text.includes(text);
+    const wanted = (e) =>
+      (!group || String(e.group) === group) && (!status || e.status === status) && e.text.includes(text);
     const shown = this.episodes.filter(wanted).sort(ORDERS[order][1]);
     const extent = this.wanted.whole ? "" : "the first ";
-    fill(this.count, `${number(shown.length)} of ${extent}${counted(this.episodes.length, "episode")} of step ${this.wanted.step}`);
+    fill(
+      this.count,
+      `${number(shown.length)} of ${extent}${counted(this.episodes.length, "episode")} of step ${this.wanted.step}`,
+    );
     fill(this.list, table(["Group", "Status", "Reward", "Adv.", "Tokens"], shown.map(RolloutBrowser.cells)));
     const rows = [...this.list.querySelectorAll("tbody tr")];
     rows.forEach((row, index) => {

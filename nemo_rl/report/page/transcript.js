@@ -28,7 +28,10 @@ function stretches(text, pattern) {
   const found = [];
   let at = 0;
   for (const match of text.matchAll(pattern)) {
-    found.push({ length: match.index - at }, { length: match[0].length, label: MARKUP_LABELS[match[1] ?? "tool_call"] });
+    found.push(
+      { length: match.index - at },
+      { length: match[0].length, label: MARKUP_LABELS[match[1] ?? "tool_call"] },
+    );
     at = match.index + match[0].length;
   }
   return [...found, { length: text.length - at }];
@@ -40,7 +43,7 @@ function turnBody(turn) {
   const queue = (turn.logprobs ? visibleTokens(turn) : [{ text }]).reverse();
   return stretches(text, turn.logprobs ? REPLY_MARKUP : CONTEXT_MARKUP).map(({ length, label }) => {
     const nodes = [];
-    for (let left = length; left > 0; ) {
+    for (let left = length; left > 0;) {
       const { text, logprob, count } = queue.pop();
       if (text.length > left) queue.push({ text: text.slice(left), logprob, count });
       const colored = count && { class: "token", style: shade(logprob), "data-logprob": logprob, "data-count": count };
@@ -62,7 +65,11 @@ function tokenTip(event) {
   const { logprob, count } = event.target.dataset;
   if (logprob === undefined) return hideTip();
   const title = JSON.stringify(event.target.textContent) + (count > 1 ? ` (${count} tokens)` : "");
-  showTip(event, el("b", {}, title), `logprob ${number(Number(logprob))} · probability ${percent(Math.exp(logprob), 1)}`);
+  showTip(
+    event,
+    el("b", {}, title),
+    `logprob ${number(Number(logprob))} · probability ${percent(Math.exp(logprob), 1)}`,
+  );
 }
 
 function whyUntrained(episode) {
@@ -90,7 +97,11 @@ function transcript(episode) {
     turns.map((turn, position) => turnView(turn, label(turn, position), episode.trained)),
   ]);
   return [
-    el("dl", {}, Object.entries(facts).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value)))),
+    el(
+      "dl",
+      {},
+      Object.entries(facts).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))),
+    ),
     !(episode.trained && sampledCount(episode)) && note(`Not trained: ${whyUntrained(episode)}.`),
     episode.error && el("pre", { class: "error" }, episode.error),
     el("div", { onpointermove: tokenTip, onpointerleave: hideTip }, segments),
@@ -98,6 +109,18 @@ function transcript(episode) {
 }
 
 function tokenLegend() {
-  const ramp = (kind) => el("span", { class: kind }, [0, -1, -2, -3, -5].map((x) => el("span", { class: "token", style: shade(x) }, x)));
-  return el("div", { class: "legend" }, "Logprob of trained tokens", ramp("trained"), "of untrained ones", ramp("untrained"));
+  const ramp = (kind) =>
+    el(
+      "span",
+      { class: kind },
+      [0, -1, -2, -3, -5].map((x) => el("span", { class: "token", style: shade(x) }, x)),
+    );
+  return el(
+    "div",
+    { class: "legend" },
+    "Logprob of trained tokens",
+    ramp("trained"),
+    "of untrained ones",
+    ramp("untrained"),
+  );
 }
