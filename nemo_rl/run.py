@@ -17,7 +17,7 @@ from nemo_rl.checkpoint import Checkpoints
 from nemo_rl.concurrency import first, in_thread, together
 from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import Redactor
-from nemo_rl.data.prompts import Prompts
+from nemo_rl.data.prompts import load_prompts
 from nemo_rl.environments.gym_env import GymEnvironment
 from nemo_rl.environments.python_env import PythonEnvironment
 from nemo_rl.errors import InputError
@@ -61,11 +61,7 @@ async def _close(name: str, close: Callable[[], Awaitable[None]]) -> None:
 class Run:
     def __init__(self, config: Config, redact: Redactor) -> None:
         self._config, self._redact, self._started = config, redact, time.monotonic()
-        data, key = config.data, config.data.default.input_key
-        assert data.train.data_path
-        self._prompts = Prompts("data.train.data_path", data.train.data_path, key)
-        validation = data.validation.data_path
-        self._validation = Prompts("data.validation.data_path", validation, key) if validation else None
+        self._prompts, self._validation = load_prompts(config.data)
         self._stop, self._looping, self._signal = asyncio.Event(), False, 0
 
     async def execute(self) -> int:

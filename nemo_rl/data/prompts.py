@@ -1,8 +1,15 @@
 """Rows become prompts. Every row is checked before a worker starts."""
 
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.schema.data import Data, Dataset
 from nemo_rl.data.csv_file import STRUCTURED, decode_cell
+from nemo_rl.data.encoding import open_text
 from nemo_rl.data.rows import Rows
 from nemo_rl.errors import InputError
 from nemo_rl.types import Json, Prompt
@@ -10,21 +17,26 @@ from nemo_rl.types import Json, Prompt
 _COLUMNS = ("responses_create_params", "messages", "prompt")
 
 
-class Prompts:
-    def __init__(self, key: str, paths: str | list[str], input_key: str | None = None) -> None:
-        """`key` is the config key that named `paths`."""
+class DatasetPrompts:
+    def __init__(self, section: str, config: Dataset) -> None:
+        """`section` is where the config named this dataset, such as `data.train`."""
+        paths, names = config.data_path or [], config.input_key or _COLUMNS
+        names = [names] if isinstance(names, str) else names
         # A CSV header is read in lower case, however `input_key` spells it.
-        self._columns = tuple(dict.fromkeys((input_key, input_key.lower()))) if input_key else _COLUMNS
-        self._rows = Rows(key, [paths] if isinstance(paths, str) else paths, self._columns)
+        self._columns = tuple(dict.fromkeys(spelling for name in names for spelling in (name, name.lower())))
+        self._output_key = config.output_key
+        self._template = _read_template(config.prompt_file) if config.prompt_file else None
+        self._system = _read("system_prompt_file", path) if (path := config.system_prompt_file) else None
+        self._rows = Rows(f"{section}.data_path", [paths] if isinstance(paths, str) else paths, self._columns)
         self.agents: dict[str | None, str] = {}  # each `agent_ref` in the data, and where it is first seen
         for where, row in self._rows.scan():
             try:
-                self._params(row)
+                self._prompt(0, row)
                 self.agents.setdefault(agent_of(row), where)
             except ValueError as error:
                 raise InputError(f"{where}: {error}") from None
         if not len(self):
-            raise InputError(f"{key}: {paths} has no rows")
+            raise InputError(f"{section}.data_path: {paths} has no rows")
 
     @property
     def fingerprint(self) -> str:
@@ -34,8 +46,26 @@ class Prompts:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Prompt:
-        row = self._rows[index]
-        return Prompt(index, row, self._params(row))
+        return self._prompt(index, self._rows[index])
+
+    def _prompt(self, index: int, row: Json) -> Prompt:
+        params = self._params(row)
+        items = list(params["input"])
+        if self._output_key:
+            answer = _cell(row, self._output_key)
+            if answer in (None, "") and len(items) > 1 and items[-1].get("role") == "assistant":
+                answer = items.pop().get("content")
+            if answer in (None, ""):
+                raise ValueError(f"no answer in {self._output_key} (output_key). The row has: {', '.join(row)}")
+            row = {**row, "answer": answer}
+        if self._template:
+            last = max((i for i, item in enumerate(items) if item.get("role") == "user"), default=None)
+            if last is None or not isinstance(items[last].get("content"), str):
+                raise ValueError("prompt_file needs a user message that is plain text")
+            items[last] = {**items[last], "content": self._template.format(items[last]["content"])}
+        if self._system:
+            items.insert(0, {"role": "system", "content": self._system})
+        return Prompt(index, row, {**params, "input": items})
 
     def _params(self, row: Json) -> Json:
         column = next((name for name in self._columns if row.get(name) not in (None, "")), None)
@@ -54,6 +84,74 @@ class Prompts:
         return {"input": _items(value, column)}
 
 
+@dataclass(frozen=True)
+class _Part:
+    dataset: DatasetPrompts
+    rows: Sequence[int]
+    repeat: int = 1
+    split: str = ""  # says how `rows` were picked, unless they are all of them
+
+    def __len__(self) -> int:
+        return len(self.rows) * self.repeat
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint + self.split + (f" x{self.repeat}" if self.repeat > 1 else "")
+
+
+class Prompts:
+    """Datasets, or shares of them, end to end."""
+
+    def __init__(self, parts: Sequence[_Part]) -> None:
+        self._parts = parts
+        self.agents = {name: where for part in reversed(parts) for name, where in part.dataset.agents.items()}
+
+    @property
+    def fingerprint(self) -> str:
+        text = " ".join(part.fingerprint for part in self._parts)
+        return hashlib.sha256(text.encode()).hexdigest() if " " in text else text
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    def __getitem__(self, index: int) -> Prompt:
+        left = index
+        for part in self._parts:
+            if left < len(part):
+                return replace(part.dataset[part.rows[left % len(part.rows)]], row=index)
+            left -= len(part)
+        raise IndexError(index)
+
+
+def load_prompts(data: Data) -> tuple[Prompts, Prompts | None]:
+    """The training prompts, and the validation prompts if there are any."""
+    train, validation = [], []
+    for config in data.train.datasets(data.default):
+        dataset = DatasetPrompts("data.train", config)
+        if config.split_validation_size:
+            kept, held_out = _split(len(dataset), config)
+            split = f" without {len(held_out)} by seed {config.seed}"
+            train.append(_Part(dataset, kept, config.repeat, split))
+            validation.append(_Part(dataset, held_out, 1, f" only{split}"))
+        else:
+            train.append(_Part(dataset, range(len(dataset)), config.repeat))
+    for config in data.validation.datasets(data.default):
+        dataset = DatasetPrompts("data.validation", config)
+        validation.append(_Part(dataset, range(len(dataset)), config.repeat))
+    return Prompts(train), Prompts(validation) if validation else None
+
+
+def _split(count: int, config: Dataset) -> tuple[Sequence[int], Sequence[int]]:
+    """The draw of `train_test_split` in Hugging Face `datasets`, so that NeMo-RL holds out the same rows."""
+    import numpy as np
+
+    held_out = math.ceil(count * config.split_validation_size)
+    if held_out >= count:
+        raise InputError(f"data.train.split_validation_size: leaves none of the {count} rows to train on; set it to 0")
+    order = np.random.default_rng(config.seed).permutation(count).data
+    return order[held_out:], order[:held_out]
+
+
 def agent_of(row: Json) -> str | None:
     """The Gym agent that a row asks for."""
     reference = row.get("agent_ref")
@@ -63,6 +161,33 @@ def agent_of(row: Json) -> str | None:
     if not isinstance(name, str):
         raise ValueError('agent_ref must be {"name": AGENT}')
     return name
+
+
+def _cell(row: Json, key: str) -> Any:
+    value: Any = row
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return row.get(key, row.get(key.lower(), value))
+
+
+def _read(key: str, path: str) -> str:
+    try:
+        with open_text(Path(path).expanduser()) as file:
+            return file.read().encode().decode()  # fails on the bytes that `open_text` could not decode
+    except OSError as error:
+        raise InputError(f"{key}: cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"{key}: {path} is not valid Unicode; save it as UTF-8") from None
+
+
+def _read_template(path: str) -> str:
+    template = _read("prompt_file", path)
+    try:
+        if template.format("a") != template.format("b"):
+            return template
+    except (LookupError, ValueError, AttributeError, TypeError):
+        pass
+    raise InputError(f"prompt_file: {path} needs one {{}} for the prompt, and any other brace doubled: \\boxed{{{{}}}}")
 
 
 def _items(value: Any, name: str) -> list[Json]:

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nemo_rl.data.prompts import Prompts
+from nemo_rl.config.schema.data import Dataset
+from nemo_rl.data.prompts import DatasetPrompts
 from nemo_rl.errors import InputError
 
 
@@ -31,7 +32,7 @@ def write(folder, *names):
 
 
 def read(paths):
-    prompts = Prompts("data.train.data_path", paths)
+    prompts = DatasetPrompts("data.train", Dataset(data_path=paths))
     return [prompts[index].data["prompt"] for index in range(len(prompts))]
 
 
@@ -114,10 +115,11 @@ def hub(tmp_path):
 
 READ = """
 import json, sys
-from nemo_rl.data.prompts import InputError, Prompts
+from nemo_rl.data.prompts import Dataset, DatasetPrompts, InputError
 for source in sys.argv[1:]:
     try:
-        print(json.dumps([prompt.data["prompt"] for prompt in Prompts("key", "hf://datasets/" + source)]))
+        prompts = DatasetPrompts("key", Dataset(data_path="hf://datasets/" + source))
+        print(json.dumps([prompt.data["prompt"] for prompt in prompts]))
     except InputError as error:
         print(json.dumps(str(error)))
 """

@@ -1,16 +1,45 @@
 """`data`."""
 
-from nemo_rl.config.schema.base import Section, Text
+from typing import Self
 
+from pydantic import Field, model_validator
 
-class Source(Section):
-    data_path: str | list[str] | None = None
-    """A data file, a folder, a pattern or `hf://datasets/OWNER/NAME/PATH`; or a list of them."""
+from nemo_rl.config.schema.base import Count, Section, Text
 
 
 class RowFormat(Section):
-    input_key: Text | None = None
-    """The column that holds the prompt; null tries `responses_create_params`, `messages` and `prompt`."""
+    input_key: Text | list[str] | None = None
+    """The prompt's column, or several to try; null tries `responses_create_params`, `messages` and `prompt`."""
+    output_key: Text | None = None
+    """The answer's column, such as `reward_model.ground_truth`. The reward function gets it as `row["answer"]`."""
+    prompt_file: str | None = None
+    """A text that wraps each prompt, with `{}` where the prompt goes."""
+    system_prompt_file: str | None = None
+    """A text that goes before each prompt, as a system message."""
+
+
+class Dataset(RowFormat):
+    data_path: str | list[str] | None = None
+    """A data file, a folder, a pattern or `hf://datasets/OWNER/NAME/PATH`; or a list of them."""
+    repeat: Count = 1
+    """Use the rows this many times over."""
+    split_validation_size: float = Field(0.0, ge=0, lt=1)
+    """The share of the training rows that is held out for validation."""
+    seed: int = Field(42, ge=0)
+    """Picks those rows."""
+
+
+class Source(Dataset):
+    data_path: str | list[str] | list[Dataset] | None = None  # type: ignore[assignment]
+    """A data file, a folder, a pattern or `hf://datasets/OWNER/NAME/PATH`; or a list of them, or of datasets."""
+
+    def datasets(self, default: RowFormat) -> list[Dataset]:
+        """Each has its own keys, then this section's, then the default's."""
+        above = default.model_dump(exclude_defaults=True) | self.model_dump(exclude_defaults=True)
+        if not self.data_path:
+            return []
+        own = [each.model_dump(exclude_defaults=True) for each in self.data_path if isinstance(each, Dataset)]
+        return [Dataset(**above | {"data_path": None} | keys) for keys in own] or [Dataset(**above)]
 
 
 class Data(Section):
@@ -19,3 +48,14 @@ class Data(Section):
     default: RowFormat = RowFormat()
     shuffle: bool = True
     """Deal each epoch's rows in a seeded random order."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        train, validation = self.train.datasets(self.default), self.validation.datasets(self.default)
+        if not all(dataset.data_path for dataset in train + validation):
+            raise ValueError("each dataset in a list needs a data_path")
+        if any(dataset.split_validation_size for dataset in validation):
+            raise ValueError("validation.split_validation_size: only training data is split")
+        if not validation and (keys := self.validation.model_dump(exclude_defaults=True, exclude={"data_path"})):
+            raise ValueError(f"validation.{next(iter(keys))}: needs data.validation.data_path")
+        return self
