@@ -1,6 +1,7 @@
 """A recipe and its overrides become one validated `Config`. Hydra composes; Pydantic judges."""
 
-import difflib
+import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,20 +10,26 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import OverrideType
+from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_rl.config.rules import conflicts
-from nemo_rl.config.schema import Config, Section
+from nemo_rl.config.schema import Config
+from nemo_rl.config.translate import is_nemo_rl, translate
+from nemo_rl.config.translate.tables import NEEDS_TRANSFORMER_ENGINE
+from nemo_rl.config.tree import Tree, read_yaml, unknown_key
 from nemo_rl.errors import InputError
 from nemo_rl.shipped import ROOT
 
+log = logging.getLogger(__name__)
+
 CONFIGS = ROOT / "configs"
 _ENV_KEYS = {"python": ("reward", "reward_timeout_s"), "nemo_gym": ("nemo_gym",)}
+_UNION_MEMBER = re.compile(r"str|Dataset|.*\[.*\]")  # Pydantic puts these among the keys of an error
 
 OmegaConf.register_new_resolver("shipped", lambda path: str(ROOT / path), replace=True)
 
@@ -32,18 +39,26 @@ def recipe_names() -> list[str]:
 
 
 def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
-    """`recipe` is a file or the name of a shipped one."""
+    """`recipe` is a file, ours or NeMo-RL's, or the name of a shipped one."""
+    path = _find(recipe)
     try:
-        values = _compose(_find(recipe), overrides)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        body, parsed = read_yaml(path), [_parse(override) for override in overrides]
+        if is_nemo_rl(body):
+            log.info("%s is a NeMo-RL recipe. `nemo-rl convert` shows it in our keys.", recipe)
+            values, problems, warnings = translate(path, parsed)
+        else:
+            values, problems, warnings = _compose(path, body, parsed), [], []
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError) as error:
         cause = f"\n{error.__cause__}" if error.__cause__ else ""
         raise InputError(f"cannot compose {recipe}: {error}{cause}") from None
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        raise InputError("\n".join(map(_explain, error.errors()))) from None
-    if problems := conflicts(config):
+        raise InputError("\n".join(problems + _explain(error.errors()))) from None
+    if problems := problems + conflicts(config):
         raise InputError("\n".join(problems))
+    for warning in warnings:
+        log.warning("%s", warning)
     return config
 
 
@@ -55,17 +70,24 @@ def _find(recipe: str) -> Path:
     raise InputError(f"--config {recipe}: no such file or recipe. The recipes are {', '.join(recipe_names())}")
 
 
-def _compose(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
-    with path.open("rb") as file:
-        text = file.read()
+def _parse(line: str) -> Override:
+    key = line.partition("=")[0]
     try:
-        body = OmegaConf.create(text.decode(yaml.reader.Reader(text).encoding or "utf-8"))
-    except yaml.YAMLError as error:
-        raise InputError(f"{path}: {error}".replace('in "<unicode string>", ', "at ")) from None
-    if not isinstance(body, DictConfig):
-        raise InputError(f"{path}: a recipe is a mapping of keys to values")
-    defaults = OmegaConf.to_container(body.pop("defaults", None) or OmegaConf.create(["grpo"]))
-    assert isinstance(defaults, list)
+        override = OverridesParser.create().parse_override(line)
+    except HydraException:  # Hydra's message repeats the value, which may be a secret.
+        raise InputError(
+            f"""{key}: write key=value, and quote a value with special characters: "key='a=b'\""""
+        ) from None
+    if override.is_sweep_override():
+        raise InputError(f"{key}: takes one value; write a list as [a,b], and quote a text that has a comma")
+    if override.key_or_group.partition(".")[0] == "hydra":
+        raise InputError(f"{key}: Hydra's own settings have no effect here; outputs go to logger.log_dir")
+    return override
+
+
+def _compose(path: Path, body: Tree, overrides: Sequence[Override]) -> Tree:
+    defaults = body.pop("defaults", None) or "grpo"
+    defaults = defaults if isinstance(defaults, list) else [defaults]
     if "_self_" not in defaults:  # Hydra wants `override` entries last.
         tail = [
             entry for entry in defaults if isinstance(entry, dict) and any(k.startswith("override ") for k in entry)
@@ -76,12 +98,11 @@ def _compose(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     search = [f"file://{folder}" for folder in (path.parent, CONFIGS / "recipes")]
     store.store("_recipe", OmegaConf.merge(body, {"defaults": ["_schema", *defaults], "hydra": {"searchpath": search}}))
 
-    parsed = [OverridesParser.create().parse_override(override) for override in overrides]
-    keys = [override.key_or_group for override in parsed]
+    keys = [override.key_or_group for override in overrides]
     # Hydra lets every dotted key through, so that the schema alone says what is unknown.
     forced = [
-        f"++{line}" if override.type is OverrideType.CHANGE and not _is_group(override.key_or_group, path) else line
-        for override, line in zip(parsed, overrides, strict=True)
+        f"{'++' * (each.type is OverrideType.CHANGE and not _is_group(each.key_or_group, path))}{each.input_line}"
+        for each in overrides
     ]
     with initialize_config_dir(str(CONFIGS), version_base="1.3"):
         composed = compose("_recipe", forced)
@@ -103,22 +124,19 @@ def _drop_other_environment(env: dict[str, Any], given: Sequence[str]) -> None:
                 env.pop(key, None)
 
 
-def _explain(error: ErrorDetails) -> str:
-    key = ".".join(map(str, error["loc"]))
-    if error["type"] != "extra_forbidden":
-        return f"{key}: {error['msg']}"
-    below = error["input"]
-    while isinstance(below, dict) and len(below) == 1:
-        [(name, below)] = below.items()
-        key += f".{name}"
-    nearest = difflib.get_close_matches(key, list(_keys(Config())), n=1)
-    return f"{key}: unknown key" + (f"; did you mean {nearest[0]}?" if nearest else "")
-
-
-def _keys(section: Section, prefix: str = "") -> list[str]:
-    keys = []
-    for name, value in section:
-        keys.append(prefix + name)
-        if isinstance(value, Section):
-            keys += _keys(value, f"{prefix}{name}.")
-    return keys
+def _explain(errors: Sequence[ErrorDetails]) -> list[str]:
+    lines: dict[str, str] = {}
+    for error in errors:
+        key = ".".join(str(part) for part in error["loc"] if not _UNION_MEMBER.fullmatch(str(part)))
+        if error["type"] == "model_type":
+            hint = ", with a plain space and not a no-break one" if "\xa0" in str(error["input"]) else ""
+            line = f"{key}: is a section; write its keys below it as `key: value`{hint}, or remove it"
+        elif error["type"] != "extra_forbidden":
+            line = f"{key}: {error['msg'].removeprefix('Value error, ')}"
+        elif key in NEEDS_TRANSFORMER_ENGINE:
+            line = f"{key}: {NEEDS_TRANSFORMER_ENGINE[key]}"
+        else:
+            line = unknown_key(key, error["input"])
+        lines.setdefault(key, line)
+    # Each member of a union complains. The one that got furthest is the one that was meant.
+    return [line for key, line in lines.items() if not any(other.startswith(f"{key}.") for other in lines)]
