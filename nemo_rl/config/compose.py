@@ -1,5 +1,6 @@
 """A recipe and its overrides become one validated `Config`. Hydra composes; Pydantic judges."""
 
+import itertools
 import logging
 import re
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from nemo_rl.config.translate import is_nemo_rl, translate
 from nemo_rl.config.translate.tables import NEEDS_TRANSFORMER_ENGINE
 from nemo_rl.config.tree import Tree, read_yaml, unknown_key
 from nemo_rl.errors import InputError
-from nemo_rl.shipped import ROOT
+from nemo_rl.shipped import ROOT, recipe_names
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +33,6 @@ _ENV_KEYS = {"python": ("reward", "reward_timeout_s"), "nemo_gym": ("nemo_gym",)
 _UNION_MEMBER = re.compile(r"str|Dataset|.*\[.*\]")  # Pydantic puts these among the keys of an error
 
 OmegaConf.register_new_resolver("shipped", lambda path: str(ROOT / path), replace=True)
-
-
-def recipe_names() -> list[str]:
-    return ["grpo", *sorted(path.stem for path in (CONFIGS / "recipes").glob("*.yaml"))]
 
 
 def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
@@ -60,6 +57,28 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     for warning in warnings:
         log.warning("%s", warning)
     return config
+
+
+def load_sweep(recipe: str, overrides: Sequence[str]) -> list[Config]:
+    """A config for each combination of Hydra's sweeps. Each gets folders of its own, named for its values."""
+    choices = []
+    for line, override in zip(overrides, map(_parse, overrides), strict=True):
+        if override.is_sweep_override() and not override.is_discrete_sweep():
+            raise InputError(f"{override.key_or_group}: a sweep needs a list of values or a range")
+        values = override.sweep_string_iterator() if override.is_sweep_override() else None
+        choices.append([f"{override.get_key_element()}={value}" for value in values] if values else [line])
+    configs, names = [], set[str]()
+    for lines in itertools.product(*choices):
+        config = load_config(recipe, lines)
+        swept = ",".join(line for line, each in zip(lines, choices, strict=True) if len(each) > 1)
+        name = re.sub(r"[^\w=,.-]+", "_", Redactor(config)(swept))[-200:]
+        names.add(name := f"{name}-{len(configs)}" if name in names else name)
+        folders = {
+            "logger.log_dir": config.logger.log_dir,
+            "checkpointing.checkpoint_dir": config.checkpointing.checkpoint_dir,
+        }
+        configs.append(config.changed({key: str(Path(folder, name)) for key, folder in folders.items()}))
+    return configs
 
 
 def _find(recipe: str) -> Path:
