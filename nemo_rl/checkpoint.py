@@ -30,7 +30,7 @@ class Checkpoints:
     def __init__(self, config: Checkpointing) -> None:
         self._config, self._root = config, Path(config.checkpoint_dir).absolute()
         self._identity: dict[str, object] = {}
-        steps = self._steps() if config.enabled else []
+        steps = saved_steps(self._root) if config.enabled else []
         self.latest = self._folder(steps[-1]) if steps else None
         state = self._state(steps[-1]) if steps else {}
         self._saved_identity = state.get("identity", {})
@@ -70,7 +70,7 @@ class Checkpoints:
         await in_thread(self._prune, aside)
 
     def _prune(self, aside: Path) -> None:
-        config, steps = self._config, self._steps()
+        config, steps = self._config, saved_steps(self._root)
         name = re.sub(r"^val:", "validation:", config.metric_name or "").replace(":", "/", 1)
 
         def merit(step: int) -> tuple[float, int]:
@@ -83,9 +83,6 @@ class Checkpoints:
 
     def _folder(self, step: int) -> Path:
         return self._root / f"step_{step}"
-
-    def _steps(self) -> list[int]:
-        return sorted(int(path.name[5:]) for path in self._root.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
 
     def _state(self, step: int) -> Json:
         path = self._folder(step) / _STATE
@@ -102,6 +99,10 @@ class Checkpoints:
                 f"up to {FORMAT_VERSION}. Upgrade nemo-rl"
             )
         return state
+
+
+def saved_steps(root: Path) -> list[int]:
+    return sorted(int(path.name[5:]) for path in root.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
 
 
 def _sync(*paths: Path) -> None:

@@ -88,6 +88,8 @@ def _exit_on_signals() -> None:
 
 
 def _run(options: dict[str, Any], later: list[str], handler: _Handler) -> int:
+    from omegaconf import OmegaConf
+
     from nemo_rl.config import compose, convert
     from nemo_rl.config.secrets import Redactor
 
@@ -99,7 +101,7 @@ def _run(options: dict[str, Any], later: list[str], handler: _Handler) -> int:
     for config in compose.load_sweep(recipe, overrides) if sweep else [compose.load_config(recipe, overrides)]:
         handler.redact = redact = Redactor(config)
         if show:
-            sys.stdout.buffer.write((b"---\n" if sweep else b"") + convert.as_yaml(redact.config()).encode())
+            sys.stdout.buffer.write((b"---\n" if sweep else b"") + OmegaConf.to_yaml(redact.config()).encode())
         elif config_only:
             print("The config is valid.")
         elif code := pkgutil.resolve_name(_COMMANDS[command][0])(config, redact, **options):

@@ -11,17 +11,17 @@ from nemo_rl.algorithm.advantages import with_advantages
 from nemo_rl.algorithm.packing import Packing
 from nemo_rl.algorithm.schedule import learning_rate
 from nemo_rl.checkpoint import Checkpoints, Progress
-from nemo_rl.concurrency import in_thread, together, unless
+from nemo_rl.concurrency import in_thread, unless
 from nemo_rl.config.schema import Config
 from nemo_rl.data.prompts import Prompts
 from nemo_rl.protocols import Engine, Policy, WeightSync
 from nemo_rl.rollout.dealer import Dealer
-from nemo_rl.rollout.episodes import Player, stop_if_mostly_failed
+from nemo_rl.rollout.episodes import Player
 from nemo_rl.rollout.scheduler import Scheduler
 from nemo_rl.tracking.metrics import Metrics, Timings, prefixed, train_metrics, validation_metrics
 from nemo_rl.tracking.tracker import Tracker
-from nemo_rl.training import train
-from nemo_rl.types import Episode, Group
+from nemo_rl.training import train, without_drifted
+from nemo_rl.types import Episode
 
 
 def planned_steps(config: Config, rows: int) -> int:
@@ -65,6 +65,8 @@ class Loop:
                 lr = learning_rate(step, planned_steps(self.config, len(self.prompts)), self.config.policy)
                 async with self.weights.training():
                     with timings.measure("policy_training"):
+                        if limit := self.config.grpo.seq_logprob_error_threshold:
+                            groups = await without_drifted(self.policy, groups, limit, self.packing)
                         update = await train(self.policy, groups, lr, self.config, self.packing)
                     with timings.measure("weight_sync"):
                         await self.weights.publish(step)
@@ -89,16 +91,8 @@ class Loop:
     async def _validate(self, step: int) -> Metrics:
         """The loop waits for this, so it measures one version, in async too."""
         assert self.validation
-        grpo, prompts, started = self.config.grpo, self.validation, time.perf_counter()
-
-        async def group(row: int) -> Group:
-            episodes = await self.player.play(
-                prompts[row], row, grpo.val_num_generations_per_prompt, f"validation {step}"
-            )
-            return Group(row, row, step, episodes)
-
-        groups = await together(*map(group, range(min(len(prompts), grpo.max_val_samples or len(prompts)))))
-        stop_if_mostly_failed(groups, f"the validation at step {step}")
+        started = time.perf_counter()
+        groups = await self.player.validate(self.validation, step)
         seconds = {"timing/validation/total_validation_time": time.perf_counter() - started}
         return prefixed("validation", validation_metrics(groups)) | seconds
 

@@ -5,10 +5,13 @@ import importlib.util
 import logging
 import resource
 import signal
+import threading
 import time
-from collections.abc import Awaitable, Callable
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -17,7 +20,7 @@ from nemo_rl.checkpoint import Checkpoints
 from nemo_rl.concurrency import in_thread, together
 from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import Redactor
-from nemo_rl.data.prompts import load_prompts
+from nemo_rl.data.prompts import Prompts, load_prompts
 from nemo_rl.environments.gym_env import GymEnvironment
 from nemo_rl.environments.python_env import PythonEnvironment
 from nemo_rl.errors import InputError
@@ -25,7 +28,7 @@ from nemo_rl.gateway.chat import Chat
 from nemo_rl.gateway.chat_format import ChatFormat
 from nemo_rl.gateway.server import Gateway
 from nemo_rl.grpo import Loop, planned_steps
-from nemo_rl.protocols import Environment
+from nemo_rl.protocols import Engine, Environment
 from nemo_rl.rollout.dealer import Dealer
 from nemo_rl.rollout.episodes import Player
 from nemo_rl.runtime.children import Children
@@ -58,45 +61,108 @@ async def _close(name: str, close: Callable[[], Awaitable[None]]) -> None:
         log.warning("%s did not close cleanly: %r", name, error)
 
 
-class Run:
+class Job(ABC):
+    """Anything that starts an environment or workers."""
+
     def __init__(self, config: Config, redact: Redactor) -> None:
-        self._config, self._redact, self._started = config, redact, time.monotonic()
-        self._prompts, self._validation = load_prompts(config.data)
-        self._stop, self._looping, self._signal = asyncio.Event(), False, 0
+        self.config, self.redact, self.children = _within_descriptor_limit(config), redact, Children(config, redact)
+        self.stack = AsyncExitStack()
+        self.saves_on: asyncio.Event | None = None  # If there is one, SIGTERM sets it instead of cancelling the work.
+        self._signal = 0
+
+    @abstractmethod
+    async def work(self) -> None: ...
 
     async def execute(self) -> int:
         """Returns the exit code, unless it raises."""
-        async with AsyncExitStack() as stack:
-            work = asyncio.create_task(self._work(stack))
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number, work)
+        async with self.stack:
+            work, loop = asyncio.create_task(self.work()), asyncio.get_running_loop()
+            self.interrupt = lambda: loop.call_soon_threadsafe(self._on_signal, work, signal.SIGINT)  # from any thread
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+                    loop.add_signal_handler(number, self._on_signal, work, number)
             with suppress(asyncio.CancelledError):
                 await work
         return 128 + self._signal if self._signal else 0
 
-    def _on_signal(self, number: int, work: asyncio.Task[None]) -> None:
+    def _on_signal(self, work: asyncio.Task[None], number: int) -> None:
         """Only the work is ever cancelled, so no signal cuts the way down short."""
         self._signal = self._signal or number
-        if number != signal.SIGINT and self._looping and self._config.checkpointing.enabled:
+        if number != signal.SIGINT and self.saves_on:
             log.warning("%s: saving, and then stopping.", signal.Signals(number).name)
-            self._stop.set()
+            self.saves_on.set()
         elif not work.cancelling():
             work.cancel()
 
-    async def _work(self, stack: AsyncExitStack) -> None:
-        config, checkpoints = self._config, self._claim_folders(stack)
+    async def start_environment(self, engine: Coroutine[Any, Any, Engine], *data: Prompts | None) -> Environment:
+        """It starts side by side with `engine`, which must call `study_model`."""
+        config, environments = self.config, dict[str, Environment]()
+        self.stack.callback(engine.close)  # in case it never starts
+        gateway = Gateway(config.policy)
+        self.redact.add(gateway.token)
+        self.stack.push_async_callback(_close, "gateway", gateway.close)
+        self.stack.push_async_callback(_shutdown_environments, environments)
+
+        chat: asyncio.Future[Chat] = asyncio.get_running_loop().create_future()
+        if config.env.name == "python":
+            environments["python"] = PythonEnvironment(config.env, chat, self.children)
+        else:
+            wanted = {name: where for prompts in data if prompts for name, where in prompts.agents.items()}
+            environments["nemo_gym"] = GymEnvironment(config, chat, gateway, wanted, self.children)
+
+        async def serve() -> None:
+            chat.set_result(Chat(await engine, self.chat_format, config))
+            await gateway.serve(chat.result())
+
+        await together(environments[config.env.name].start(), serve())
+        return environments[config.env.name]
+
+    def study_model(self) -> None:
+        from nemo_rl.runtime.model import ModelFiles  # imports torch
+
+        self.files = ModelFiles(self.config.policy)
+        self.chat_format = ChatFormat(self.files.tokenizer, self.files.info, self.config.policy)
+
+    def new_fleet(self) -> Fleet:
+        fleet = Fleet(self.config, self.children)
+        self.stack.push_async_callback(_close, "workers", fleet.close)
+        return fleet
+
+    async def start_fleet(self, fleet: Fleet, trains: bool, checkpoint: Path | None = None) -> Engine:
+        policy = self.config.policy
+        _, nodes = await together(in_thread(self.study_model), fleet.reserve())
+        self.plan = make_plan(self.config, self.files.info, nodes)
+        trainer = _POLICIES[policy.backend] if trains else None
+        await fleet.start(self.plan, trainer, _ENGINES[policy.generation.backend], checkpoint)
+        return fleet.engine
+
+
+class Run(Job):
+    def __init__(self, config: Config, redact: Redactor) -> None:
+        super().__init__(config, redact)
+        require_back_ends(config)
+        if config.grpo.lag and not config.loss_fn.use_importance_sampling_correction:
+            log.warning("Async rollouts come from older weights: see loss_fn.use_importance_sampling_correction.")
+        self._started = time.monotonic()
+        self._prompts, self._validation = load_prompts(config.data)
+
+    async def work(self) -> None:
+        config, rows = self.config, len(self._prompts)
+        checkpoints = self.checkpoints = self._claim_folders()
         start, seed = checkpoints.start, config.grpo.seed if config.data.shuffle else None
-        dealer = Dealer(len(self._prompts), config.grpo.max_num_epochs, seed, start.dealt, start.pending)
+        dealer = Dealer(rows, config.grpo.max_num_epochs, seed, start.dealt, start.pending)
         if start.step >= config.grpo.max_num_steps or not dealer.left:
-            await in_thread(self._study_model, checkpoints)
+            await in_thread(self.study_model)
             log.info("Nothing is left to train: %s is the end of this run.", checkpoints.latest)
             return
-        fleet, environment = await self._start(stack, checkpoints)
+        fleet = self.new_fleet()
+        workers = self.start_fleet(fleet, True, checkpoints.latest)
+        environment = await self.start_environment(workers, self._validation, self._prompts)
         log.info("Ready after %.0f s, at step %d.", time.monotonic() - self._started, start.step)
-        rows, tokenizer = len(self._prompts), self._files.tokenizer
-        tracker = Tracker(config, self._redact, start.step, planned_steps(config, rows), rows, dealer, tokenizer)
-        stack.push_async_callback(tracker.close)
-        shares_prompts = self._files.info.plain_reason is None
+        steps = planned_steps(config, rows)
+        tracker = Tracker(config, self.redact, start.step, steps, rows, dealer, self.files.tokenizer)
+        self.stack.push_async_callback(tracker.close)
+        shares_prompts, whole_episodes = self.files.info.plain_reason is None, config.loss_fn.needs_whole_episodes
         loop = Loop(
             config=config,
             prompts=self._prompts,
@@ -106,61 +172,33 @@ class Run:
             policy=fleet.policy,
             engine=fleet.engine,
             weights=fleet.weights,
-            packing=Packing(
-                self._plan.micro_batch_tokens,
-                self._plan.num_shares,
-                shares_prompts,
-                config.loss_fn.needs_whole_episodes,
-            ),
+            packing=Packing(self.plan.micro_batch_tokens, self.plan.num_shares, shares_prompts, whole_episodes),
             tracker=tracker,
             checkpoints=checkpoints,
             describe=self._describe,
         )
+        stop = asyncio.Event()
         if (seconds := config.checkpointing.must_save_after_s) is not None:
-            asyncio.get_running_loop().call_later(self._started + seconds - time.monotonic(), self._stop.set)
-        self._looping = True
-        await fleet.supervise(loop.run(self._stop))
+            asyncio.get_running_loop().call_later(self._started + seconds - time.monotonic(), stop.set)
+        self.saves_on = stop if config.checkpointing.enabled else None
+        await fleet.supervise(loop.run(stop))
         log.info("The logs are in %s.", config.logger.log_dir)
         if checkpoints.latest:
             log.info("The model is in %s.", checkpoints.latest / "model")
 
-    async def _start(self, stack: AsyncExitStack, checkpoints: Checkpoints) -> tuple[Fleet, Environment]:
-        """The environment, the trainer and the engines start side by side."""
-        config = self._config
-        children, gateway = Children(config, self._redact), Gateway(config.policy)
-        self._redact.add(gateway.token)
-        fleet, environments = Fleet(config, children), dict[str, Environment]()
-        stack.push_async_callback(_close, "workers", fleet.close)
-        stack.push_async_callback(_close, "gateway", gateway.close)
-        stack.push_async_callback(_shutdown_environments, environments)
+    def study_model(self) -> None:
+        super().study_model()
+        self.checkpoints.require({"policy.model_name": self.files.info.fingerprint})
 
-        chat: asyncio.Future[Chat] = asyncio.get_running_loop().create_future()
-        if config.env.name == "python":
-            environments["python"] = PythonEnvironment(config.env, chat, children)
-        else:
-            wanted = (self._validation.agents if self._validation else {}) | self._prompts.agents
-            environments["nemo_gym"] = GymEnvironment(config, chat, gateway, wanted, children)
-
-        async def start_workers() -> None:
-            chat_format, nodes = await together(in_thread(self._study_model, checkpoints), fleet.reserve())
-            self._plan = make_plan(config, self._files.info, nodes)
-            classes = _POLICIES[config.policy.backend], _ENGINES[config.policy.generation.backend]
-            await fleet.start(self._plan, *classes, checkpoints.latest)
-            chat.set_result(Chat(fleet.engine, chat_format, config))
-            await gateway.serve(chat.result())
-
-        await together(environments[config.env.name].start(), start_workers())
-        return fleet, environments[config.env.name]
-
-    def _claim_folders(self, stack: AsyncExitStack) -> Checkpoints:
-        config = self._config
+    def _claim_folders(self) -> Checkpoints:
+        config = self.config
         folders = {Path(config.logger.log_dir).resolve(): "logger.log_dir"}
         if config.checkpointing.enabled:
             folders[Path(config.checkpointing.checkpoint_dir).resolve()] = "checkpointing.checkpoint_dir"
         for folder, key in folders.items():
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+                self.stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
             except filelock.Timeout:
                 raise InputError(f"{key}: another run is using {folder}") from None
             except OSError as error:
@@ -177,29 +215,20 @@ class Run:
         )
         return checkpoints
 
-    def _study_model(self, checkpoints: Checkpoints) -> ChatFormat:
-        from nemo_rl.runtime.model import ModelFiles  # imports torch
-
-        policy = self._config.policy
-        self._files = ModelFiles(policy)
-        checkpoints.require({"policy.model_name": self._files.info.fingerprint})
-        return ChatFormat(self._files.tokenizer, self._files.info, policy)
-
     def _describe(self, checkpoint: Path) -> None:
-        self._files.save(checkpoint / "model", self._plan.ranks[0][0].precision)
-        write_config(checkpoint, self._redact.config())
+        self.files.save(checkpoint / "model", self.plan.ranks[0][0].precision)
+        write_config(checkpoint, self.redact.config())
 
 
 def run(config: Config, redact: Redactor) -> int:
-    """Returns the exit code, unless it raises."""
+    return asyncio.run(Run(config, redact).execute())
+
+
+def require_back_ends(config: Config) -> None:
     backends = {"policy.backend": config.policy.backend, "policy.generation.backend": config.policy.generation.backend}
     for key, name in backends.items():
         if not importlib.util.find_spec(name):
             raise InputError(f"{key}: {name} is not installed; add `--extra {name}` to `uv run`")
-    config = _within_descriptor_limit(config)
-    if config.grpo.lag and not config.loss_fn.use_importance_sampling_correction:
-        log.warning("Async rollouts come from older weights: consider loss_fn.use_importance_sampling_correction=true.")
-    return asyncio.run(Run(config, redact).execute())
 
 
 def _within_descriptor_limit(config: Config) -> Config:
@@ -214,4 +243,4 @@ def _within_descriptor_limit(config: Config) -> Config:
         return config
     rollouts = max((limit - _OTHER_DESCRIPTORS) // 3, 1)
     log.warning("With a limit of %d open files, at most %d rollouts run at once. See `ulimit -n`.", limit, rollouts)
-    return config.model_copy(update={"env": config.env.model_copy(update={"max_concurrency": rollouts})})
+    return config.changed({"env.max_concurrency": rollouts})

@@ -4,3 +4,7 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
 ROOT = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.parent
+
+
+def recipe_names() -> list[str]:
+    return ["grpo", *sorted(path.stem for path in (ROOT / "configs" / "recipes").glob("*.yaml"))]

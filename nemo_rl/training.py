@@ -46,6 +46,21 @@ async def train(
     return {**_summarise(results, [batch for batches in updates for batch in batches]), "lr": lr}
 
 
+async def without_drifted(policy: Policy, groups: Sequence[Group], limit: float, packing: Packing) -> list[Group]:
+    """Episodes on which sampler and trainer disagree by more than `limit` lose their advantage."""
+    episodes = [episode for group in groups for episode in group.episodes if episode.advantage is not None]
+    # The slot for an advantage carries each episode's number through the packing.
+    batches = pack([Sample(episode.segments, number, 1.0) for number, episode in enumerate(episodes)], packing)
+    errors = np.zeros(len(episodes))
+    for batch, logprobs in zip(batches, await policy.logprobs(batches) if batches else [], strict=True):
+        np.add.at(errors, batch.advantages.astype(int), np.exp(np.abs(logprobs - batch.gen_logprobs, dtype=float)))
+    drifted = {e for e, error in zip(episodes, errors, strict=True) if not error <= limit * e.num_sampled}
+    return [
+        replace(group, episodes=tuple(replace(e, advantage=None) if e in drifted else e for e in group.episodes))
+        for group in groups
+    ]
+
+
 def _samples(episodes: Sequence[Episode], config: Config) -> list[Sample]:
     """The episodes of one update, weighted so that the sum over their tokens is the loss."""
     counted = [(e, e.advantage, length) for e in episodes if e.advantage is not None and (length := e.num_sampled)]

@@ -20,6 +20,7 @@ from pydantic_core import ErrorDetails
 
 from nemo_rl.config.rules import conflicts
 from nemo_rl.config.schema import Config
+from nemo_rl.config.secrets import Redactor
 from nemo_rl.config.translate import is_nemo_rl, translate
 from nemo_rl.config.translate.tables import NEEDS_TRANSFORMER_ENGINE
 from nemo_rl.config.tree import Tree, read_yaml, unknown_key
@@ -62,12 +63,13 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
 def load_sweep(recipe: str, overrides: Sequence[str]) -> list[Config]:
     """A config for each combination of Hydra's sweeps. Each gets folders of its own, named for its values."""
     choices = []
-    for line, override in zip(overrides, map(_parse, overrides), strict=True):
+    for line in overrides:
+        override = _parse(line, sweeps=True)
         if override.is_sweep_override() and not override.is_discrete_sweep():
             raise InputError(f"{override.key_or_group}: a sweep needs a list of values or a range")
         values = override.sweep_string_iterator() if override.is_sweep_override() else None
         choices.append([f"{override.get_key_element()}={value}" for value in values] if values else [line])
-    configs, names = [], set[str]()
+    configs, names = list[Config](), set[str]()
     for lines in itertools.product(*choices):
         config = load_config(recipe, lines)
         swept = ",".join(line for line, each in zip(lines, choices, strict=True) if len(each) > 1)
@@ -89,7 +91,7 @@ def _find(recipe: str) -> Path:
     raise InputError(f"--config {recipe}: no such file or recipe. The recipes are {', '.join(recipe_names())}")
 
 
-def _parse(line: str) -> Override:
+def _parse(line: str, sweeps: bool = False) -> Override:
     key = line.partition("=")[0]
     try:
         override = OverridesParser.create().parse_override(line)
@@ -97,8 +99,8 @@ def _parse(line: str) -> Override:
         raise InputError(
             f"""{key}: write key=value, and quote a value with special characters: "key='a=b'\""""
         ) from None
-    if override.is_sweep_override():
-        raise InputError(f"{key}: takes one value; write a list as [a,b], and quote a text that has a comma")
+    if override.is_sweep_override() and not sweeps:
+        raise InputError(f"{key}: takes one value; write a list as [a,b], quote a text with a comma, or add --multirun")
     if override.key_or_group.partition(".")[0] == "hydra":
         raise InputError(f"{key}: Hydra's own settings have no effect here; outputs go to logger.log_dir")
     return override

@@ -24,6 +24,7 @@ def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
         model=spec.model.path,
         dtype=spec.precision,
         trust_remote_code=policy.trust_remote_code,
+        hf_overrides=policy.hf_config_overrides,
         skip_tokenizer_init=True,
         generation_config="vllm",  # never the model's own sampling defaults
         logprobs_mode="processed_logprobs",  # the default ignores temperature, top-p and top-k

@@ -23,7 +23,7 @@ class PythonEnvironment:
         row = rollout.prompt.data
         try:
             with self._chat.session(rollout) as session:
-                completion = await self._chat.complete(read_request(_as_chat(rollout.prompt.params)), session)
+                completion = await self._chat.complete(read_request(as_chat(rollout.prompt.params)), session)
         except ContextOverflowError:
             return Outcome([], await self._rewards.score("", row), truncated=True)
         except InvalidRequestError as error:
@@ -34,7 +34,7 @@ class PythonEnvironment:
         await self._rewards.close()
 
 
-def _as_chat(params: Json) -> Json:
+def as_chat(params: Json) -> Json:
     """Responses API parameters as a chat request, so that Gym's rows work here too."""
     body = {key: value for key, value in params.items() if value is not None}
     body["messages"], body["max_tokens"] = body.pop("input"), body.pop("max_output_tokens", None)

@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import json
 import os
+import pickle
 import socketserver
 import sys
 import traceback
@@ -20,6 +21,10 @@ from typing import Any
 
 def load(reward: str) -> Callable[[str, Any], Any]:
     source, _, name = reward.rpartition(":")
+    if source.endswith(".pickle"):  # from `nemo_rl.train`
+        with open(source, "rb") as file:
+            sys.path[:] = pickle.load(file)
+            return pickle.load(file)
     if source.endswith(".py"):
         path = Path(source).expanduser().absolute()
         sys.path.insert(0, str(path.parent))

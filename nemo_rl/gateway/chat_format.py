@@ -21,7 +21,8 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, model: ModelInfo, config: Policy) -> None:
         self._tokenizer, self._config, self._vocab_size = tokenizer, config, model.vocab_size
         self._template = Template(tokenizer, config.tokenizer)
-        self._tool_format = TOOL_FORMATS[config.generation.tool_parser or tool_format_of(self._template.source)]
+        self.tool_format = TOOL_FORMATS[config.generation.tool_parser or tool_format_of(self._template.source)]
+        self.carries_tools = self._template.carries_tools
         self.stop_ids = frozenset(model.stop_token_ids)
         self._stop_texts = [text for token in model.stop_token_ids if (text := tokenizer.decode([token]))]
         special = {i for i, t in tokenizer.added_tokens_decoder.items() if t.special and t.content not in MARKUP}
@@ -53,7 +54,7 @@ class ChatFormat:
         return self._tokenizer.decode(visible, clean_up_tokenization_spaces=False)
 
     def reply(self, text: str, request: ChatRequest) -> Reply:
-        reply = parse(text, request.callable_tools, self._tool_format, self._config.generation.parse_reasoning)
+        reply = parse(text, request.callable_tools, self.tool_format, self._config.generation.parse_reasoning)
         if request.parallel_tool_calls and not self._template.one_call_only:
             return reply
         return Reply(reply.content, reply.reasoning, reply.tool_calls[:1])
@@ -104,8 +105,8 @@ class ChatFormat:
         reply = self.reply(self.text(sampled), request)
         calls = [(call.function.name, arguments(call.function)) for call in message.tool_calls or ()]
         made = [(call.name, call.arguments) for call in reply.tool_calls]
-        given = parse(message.content, {}, self._tool_format)  # a harness may put the thought back into the content
-        said = parse(reply.content, {}, self._tool_format)
+        given = parse(message.content, {}, self.tool_format)  # a harness may put the thought back into the content
+        said = parse(reply.content, {}, self.tool_format)
         return (
             given.content.strip() == said.content.strip()
             and (message.thought or given.reasoning or "").strip() == (reply.reasoning or said.reasoning or "").strip()

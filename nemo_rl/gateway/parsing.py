@@ -31,6 +31,7 @@ class Reply:
 class ToolFormat(Protocol):
     """How one family of models writes a call."""
 
+    example: str  # a call of NAME with no arguments
     opening: re.Pattern[str]
     amid_text: bool  # whether a reply may hold anything beside its calls
 
@@ -41,6 +42,7 @@ class ToolFormat(Protocol):
 class Hermes:
     """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, as Hermes, Qwen2.5 and Qwen3 write it."""
 
+    example = '<tool_call>\n{"name": "NAME", "arguments": {}}\n</tool_call>'
     opening = re.compile(r"<tool_call>\s*")
     amid_text = True
     _closing = re.compile(r"\s*</tool_call>")
@@ -53,6 +55,7 @@ class Hermes:
 class Llama3Json:
     """The whole reply is `{"name": ..., "parameters": {...}}`, or several with semicolons between."""
 
+    example = '{"name": "NAME", "parameters": {}}'
     opening = re.compile(r"\A\s*(?=\{)|(?<=\})\s*;\s*(?=\{)")
     amid_text = False
 
@@ -64,6 +67,7 @@ class Llama3Json:
 class Qwen3Xml:
     """`<tool_call><function=NAME><parameter=KEY>value</parameter></function></tool_call>`, from Qwen3-Coder on."""
 
+    example = "<tool_call>\n<function=NAME>\n</function>\n</tool_call>"
     opening = re.compile(r"<tool_call>\s*")
     amid_text = True
     _function = re.compile(r"<function=([^<>\s]+)>")

@@ -64,7 +64,7 @@ def open_bridge(spec: PolicySpec) -> Any:
         sys.meta_path.insert(0, _LoraWithoutTransformerEngine())
     from megatron.bridge import AutoBridge
 
-    return AutoBridge.from_hf_pretrained(spec.model.path)
+    return AutoBridge.from_hf_pretrained(spec.model.path, **spec.config.policy.hf_config_overrides)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +135,8 @@ def build_model(bridge: Any, spec: PolicySpec, ddp_config: Any) -> Any:
     for name, value in _settings(spec).items():
         assert hasattr(provider, name), name
         setattr(provider, name, value)
+    if spec.config.policy.megatron_cfg.freeze_moe_router:
+        provider.register_pre_wrap_hook(_freeze_routers)
     provider.finalize()
     if not parallel_state.is_initialized():
         provider.initialize_model_parallel(seed=0)
@@ -146,6 +148,12 @@ def build_model(bridge: Any, spec: PolicySpec, ddp_config: Any) -> Any:
         mixed_precision_wrapper=lambda config, module: module.to(config.params_dtype),
     )
     return model
+
+
+def _freeze_routers(models: list[Any]) -> list[Any]:
+    for name, parameter in models[0].named_parameters():
+        parameter.requires_grad_(".router." not in name)
+    return models
 
 
 def _settings(spec: PolicySpec) -> dict[str, Any]:

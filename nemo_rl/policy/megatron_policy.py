@@ -144,7 +144,7 @@ class MegatronPolicy(PolicyWorker):
             if task.param_weight is None:
                 return task
             own, start = self._held(task.param_weight, state)
-            if self._sharded:
+            if self._sharded and task.param_weight.requires_grad:
                 whole = torch.zeros(task.param_weight.numel(), device=self.device)
                 whole[start : start + len(own)] = own
                 dist.all_reduce(own := whole, group=self._owner(task.param_weight).data_parallel_group)
@@ -180,6 +180,8 @@ class MegatronPolicy(PolicyWorker):
 
     def _held(self, parameter: Tensor, state: str) -> tuple[Tensor, int]:
         """The flat piece of a parameter's master weights or optimizer state that this rank holds, and its offset."""
+        if not parameter.requires_grad:
+            return (parameter.float() if state == MASTER else torch.zeros_like(parameter).float()).view(-1), 0
         optimizer = self._owner(parameter)
         master, start = getattr(parameter, "main_param", parameter), 0
         if self._sharded:

@@ -7,6 +7,7 @@ import math
 from nemo_rl.algorithm.rewards import shape_reward
 from nemo_rl.concurrency import together
 from nemo_rl.config.schema import Config
+from nemo_rl.data.prompts import Prompts
 from nemo_rl.errors import ComponentError, RolloutError
 from nemo_rl.protocols import Environment
 from nemo_rl.rollout.segments import to_segments
@@ -24,6 +25,17 @@ class Player:
         """`count` samples of one prompt. Their seeds depend on `stream` and `group`, never on timing."""
         seeds = [derive_seed(self._config.grpo.seed, stream, group, sample) for sample in range(count)]
         return tuple(await together(*(self._episode(prompt, group, seed) for seed in seeds)))
+
+    async def validate(self, prompts: Prompts, step: int) -> list[Group]:
+        grpo = self._config.grpo
+
+        async def group(row: int) -> Group:
+            count = grpo.val_num_generations_per_prompt
+            return Group(row, row, step, await self.play(prompts[row], row, count, f"validation {step}"))
+
+        groups = await together(*map(group, range(min(len(prompts), grpo.max_val_samples or len(prompts)))))
+        stop_if_mostly_failed(groups, f"the validation at step {step}")
+        return groups
 
     async def _episode(self, prompt: Prompt, group: int, seed: int) -> Episode:
         env = self._config.env

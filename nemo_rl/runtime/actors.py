@@ -99,7 +99,7 @@ class Actors:
             except ray.exceptions.RayTaskError as error:
                 if isinstance(error.cause, InputError):
                     raise error.cause from None
-                raise ComponentError(name, f"{error.traceback_str}\nIts output is in {log}") from None
+                raise ComponentError(name, f"{error}\nIts output is in {log}") from None
             except ray.exceptions.RayError as error:
                 raise WorkerDiedError(name, f"its process died. Its output is in {log}. Ray says: {error}") from None
 

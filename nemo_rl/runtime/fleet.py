@@ -51,9 +51,12 @@ class Fleet:
         self._actors = Actors(cluster, self._children)
         return await self._actors.start()
 
-    async def start(self, plan: Plan, policy_class: str, engine_class: str, checkpoint: Path | None) -> None:
-        """The classes are named as `module:Class`, and imported only where they run."""
+    async def start(self, plan: Plan, policy_class: str | None, engine_class: str, checkpoint: Path | None) -> None:
+        """The classes are named as `module:Class`, and imported only where they run. The policy may be left out."""
         self._plan, self._engine_class = plan, engine_class
+        if not policy_class:
+            await self._start_engines()
+            return
         ranks = [self._spawn(f"policy rank {index}", place) for index, (_, place) in enumerate(plan.ranks)]
         self.policy = Ranks(ranks, plan.num_shares, self._config.policy.megatron_cfg.tensor_model_parallel_size)
 
@@ -63,15 +66,12 @@ class Fleet:
             if plan.offload:
                 await call_all(ranks, "offload")
 
-        async def start_engines() -> None:
-            self.engine = Replicas(await together(*map(self._start_engine, range(len(plan.replicas)))))
-
         # In one process, transformers cannot load two models at once; with offload, they would not fit.
         if self.in_process or plan.offload:
             await start_policy()
-            await start_engines()
+            await self._start_engines()
         else:
-            await together(start_policy(), start_engines())
+            await together(start_policy(), self._start_engines())
         self.weights = BucketSync(ranks, self.engine, plan, self.in_process)
 
     async def supervise(self, work: Awaitable[None]) -> None:
@@ -102,6 +102,9 @@ class Fleet:
                 if error.component != f"engine {index}" or deaths[self.weights.version] > _MAX_RESTARTS:
                     raise
                 log.warning("%s died, and is started again.", error.component)
+
+    async def _start_engines(self) -> None:
+        self.engine = Replicas(await together(*map(self._start_engine, range(len(self._plan.replicas)))))
 
     async def _start_engine(self, index: int) -> Worker:
         spec, place = self._plan.replicas[index]

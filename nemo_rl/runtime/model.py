@@ -28,7 +28,7 @@ class ModelFiles:
     def __init__(self, config: Policy) -> None:
         path, trust = _fetch(config.model_name), {"trust_remote_code": config.trust_remote_code}
         try:
-            self._config = AutoConfig.from_pretrained(path, **trust)
+            self._config = _read_config(path, config)
             self.tokenizer = AutoTokenizer.from_pretrained(config.tokenizer.name or path, **trust)
             with torch.device("meta"):
                 model = AutoModelForCausalLM.from_config(self._config, **trust)
@@ -83,6 +83,7 @@ def load_model(model: ModelInfo, config: Policy, dtype: torch.dtype, attention: 
     attention = attention or (None if model.family in SHARING_FAMILIES else "eager")
     loaded, report = AutoModelForCausalLM.from_pretrained(
         model.path,
+        config=_read_config(model.path, config),
         dtype=dtype,
         attn_implementation=attention,
         trust_remote_code=config.trust_remote_code,
@@ -103,6 +104,14 @@ def as_stored(family: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tu
         parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
         for index, expert in enumerate(tensor):
             yield from zip((f"{stem}.{index}.{part}.weight" for part in parts), expert.chunk(len(parts)), strict=True)
+
+
+def _read_config(path: str | Path, policy: Policy) -> Any:
+    options = {**policy.hf_config_overrides, "trust_remote_code": policy.trust_remote_code}
+    config, unused = AutoConfig.from_pretrained(path, return_unused_kwargs=True, **options)
+    if unknown := sorted(unused.keys() & policy.hf_config_overrides.keys()):
+        raise InputError(f"policy.hf_config_overrides.{unknown[0]}: the model's config has no such key")
+    return config
 
 
 def _fetch(name: str) -> Path:

@@ -10,12 +10,13 @@ import torch
 from peft import PeftModel
 
 from nemo_rl.algorithm.packing import Packing, Sample, pack
+from nemo_rl.errors import InputError
 from nemo_rl.policy import head
 from nemo_rl.run import _POLICIES
 from nemo_rl.runtime.model import ModelFiles
 from nemo_rl.runtime.ranks import Ranks
 from nemo_rl.runtime.workers import Host, Worker
-from nemo_rl.training import train
+from nemo_rl.training import train, without_drifted
 from nemo_rl.types import PolicySpec
 from tests.rig import oracle
 from tests.rig.batches import for_oracle, make_groups
@@ -281,3 +282,39 @@ async def test_lora_trains_only_the_adapter_against_the_base_and_saves_both_form
     assert oracle.relative_error(base, merged, wanted.merge_and_unload()) < tolerance
     from_adapter = PeftModel.from_pretrained(oracle.load(tiny_model), saved / "adapter").merge_and_unload()
     assert oracle.relative_error(base, from_adapter, merged) < tolerance
+
+
+async def test_config_overrides_change_the_model_that_is_trained_and_saved(target, tiny_model, tmp_path):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "rms_norm_eps": 0.01}
+    start, wanted = (oracle.load(make_model(tmp_path / "edited", **rope)) for _ in range(2))
+    trainer = await Trainer.start(target, tiny_model, tmp_path, {"policy.hf_config_overrides": rope})
+    await trainer.step(make_groups(start), 0.3)
+    oracle.train(wanted, for_oracle(make_groups(start)), trainer.config, torch.optim.SGD(wanted.parameters(), 0.3))
+    trained = await trainer.model()
+    assert oracle.relative_error(start, trained, wanted) < target.update_tolerance
+    assert trained.config.rms_norm_eps == 0.01
+    with pytest.raises(InputError, match=r"hf_config_overrides\.rms_eps"):
+        await Trainer.start(target, tiny_model, tmp_path, {"policy.hf_config_overrides": {"rms_eps": 1}})
+
+
+async def test_frozen_routers_stay_as_they_were_through_a_resume(target, tmp_path):
+    if target.policy != "megatron" or not target.exact:
+        pytest.skip("Megatron's own")
+    path = make_model(tmp_path / "model", "qwen3_moe", **EXPERTS)
+    start, settings = oracle.load(path), {**ADAM, "policy.megatron_cfg.freeze_moe_router": True}
+    saved = None
+    for _ in range(2):
+        trainer = await Trainer.start(target, path, tmp_path, settings, checkpoint=saved)
+        await trainer.step(make_groups(start), 1e-3)
+        saved = await trainer.save()
+    for name, parameter in oracle.load(saved / "model").named_parameters():
+        assert torch.equal(parameter, start.get_parameter(name)) == name.endswith("mlp.gate.weight")
+
+
+async def test_episodes_whose_logprobs_have_drifted_leave_the_loss(target, tiny_model, tmp_path):
+    trainer = await Trainer.start(target, tiny_model, tmp_path)
+    groups = make_groups(oracle.load(tiny_model), noise=0)
+    groups[0].episodes[1].segments[1].logprobs[-1] -= 3  # (10 + e**3) / 11 = 2.7
+    groups[1].episodes[3].segments[0].logprobs[-1] -= 3  # (59 + e**3) / 60 = 1.3
+    kept = await without_drifted(trainer.policy, groups, 2.0, trainer.packing(24))
+    assert [e.advantage is None for group in kept for e in group.episodes] == [False, True] + [False] * 6

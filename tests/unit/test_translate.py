@@ -185,7 +185,7 @@ def test_every_feature_that_we_lack_is_refused_at_once_and_each_way_out_works():
     found = refusals(moe | keys)
     assert found.keys() == keys.keys()
     ways_out = [reason.partition("To go without it: ")[2] for reason in found.values()]
-    assert load(moe | keys, *ways_out) == load(moe | {f"{M}.freeze_moe_router": False})
+    assert load(moe | keys, *ways_out) == load(moe)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,6 @@ def test_every_feature_that_we_lack_is_refused_at_once_and_each_way_out_works():
         ({"policy.model_name": "???", "logger.log_dir": "???"}, "logger.log_dir", "set it"),
         ({f"{M}.enabled": True}, "policy.dtensor_cfg.enabled", "turn one off"),
         (MEGATRON | {f"{M}.peft.enabled": True}, f"{M}.peft.enabled", "policy.backend=torch"),
-        (MEGATRON | {"policy.model_name": "Some/Model-30B-A3B"}, f"{M}.freeze_moe_router", "=false"),
         ({"data.train.dataset_name": "squad"}, "data.train.dataset_name", "DeepScaler"),
         ({"data.default.env_name": "code", "env.code.num_workers": 1}, "env.code", "env.reward"),
         ({"data.default.prompt_file": "gone.txt"}, "prompt_file", "gone.txt"),

@@ -67,6 +67,8 @@ class Grpo(Section):
     """Upper bound on advantages."""
     overlong_filtering: bool = False
     """Keep truncated episodes out of the loss; they stay in the baseline."""
+    seq_logprob_error_threshold: float | None = Field(None, ge=1)
+    """Keep episodes whose own `token_mult_prob_error` is higher out of the loss. It costs a forward pass."""
     use_dynamic_sampling: bool = False
     """Replace groups whose rewards are all equal."""
     dynamic_sampling_max_gen_batches: Count = 10

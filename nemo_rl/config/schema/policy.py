@@ -60,6 +60,8 @@ class Megatron(Section):
     """Ranks that split the stack of layers."""
     expert_model_parallel_size: Count = 1
     """Ranks that split a mixture's experts."""
+    freeze_moe_router: bool = False
+    """Do not train a mixture's routers."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
 
@@ -135,6 +137,8 @@ class Generation(Section):
 class Policy(Section):
     model_name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face id or a folder."""
+    hf_config_overrides: dict[str, Any] = {}
+    """Values that replace those in the model's `config.json`."""
     backend: Literal["torch", "megatron"] = "torch"
     """The trainer."""
     num_workers: Count | None = None

@@ -1,7 +1,5 @@
 """Their trainers, engines and GPUs. What belongs to a back end that does not run falls away."""
 
-import re
-
 from nemo_rl.config.translate.recipe import Recipe
 from nemo_rl.config.translate.tables import (
     DTENSOR,
@@ -12,12 +10,10 @@ from nemo_rl.config.translate.tables import (
     TOOL_PARSERS,
     VLLM,
 )
-from nemo_rl.config.tree import SETTINGS
 
 _TEMPLATE = "policy.tokenizer.chat_template"
 _NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _SERVING = f"{VLLM}.http_server_serving_chat_kwargs"
-_MIXTURE_NAME = re.compile(r"moe|mixtral|\db-a\d", re.IGNORECASE)
 _LORA_NO_EFFECT = (
     "dropout_position",
     "use_triton",
@@ -51,9 +47,6 @@ def translate_trainer(recipe: Recipe) -> None:
         if recipe.take(f"policy.{name}.enabled"):
             recipe.move(f"policy.{name}.train_mb_tokens", "policy.sequence_packing.train_mb_tokens")
         recipe.take(f"policy.{name}.train_mb_tokens")
-    positions = "policy.hf_config_overrides.max_position_embeddings"
-    if "policy.hf_config_overrides" not in SETTINGS and recipe.take(positions):
-        recipe.warn(positions, "is not applied: the model's own config.json must allow the context")
     template = recipe.take(_TEMPLATE, "default")
     recipe.ours[_TEMPLATE] = _template(recipe, _NO_TEMPLATE if template is None else template)
 
@@ -65,10 +58,6 @@ def _megatron(recipe: Recipe) -> None:
         recipe.refuse(sequence, f"{NEEDS_TRANSFORMER_ENGINE[sequence]}. To go without it: {sequence}=false")
     if recipe.take(context) not in (None, 1):
         recipe.refuse(context, f"{NEEDS_TRANSFORMER_ENGINE[context]}. To go without it: {context}=1")
-    # Nearly every recipe freezes the router, whether or not its model has one.
-    experts = recipe.get(f"{MEGATRON}.expert_model_parallel_size", 1) != 1
-    if not (experts or _MIXTURE_NAME.search(str(recipe.get("policy.model_name")))):
-        recipe.take(f"{MEGATRON}.freeze_moe_router")
     _environment_variables(recipe, MEGATRON)
 
 

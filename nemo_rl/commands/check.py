@@ -1,0 +1,160 @@
+"""`nemo-rl check`: everything that can be learnt about a run without loading its weights."""
+
+import asyncio
+import json
+import tempfile
+from statistics import median
+
+from nemo_rl.commands.prefetch import missing_offline
+from nemo_rl.concurrency import in_thread
+from nemo_rl.config.schema import Config
+from nemo_rl.config.secrets import Redactor
+from nemo_rl.data.prompts import Prompts, load_prompts
+from nemo_rl.environments.python_env import as_chat
+from nemo_rl.errors import ComponentError, ContextOverflowError, InputError
+from nemo_rl.gateway.requests import InvalidRequestError, read_request
+from nemo_rl.protocols import Engine
+from nemo_rl.rollout.episodes import Player
+from nemo_rl.run import Job, require_back_ends
+from nemo_rl.runtime.memory import GIB
+from nemo_rl.runtime.nodes import Gpu, Node, count_gpus
+from nemo_rl.runtime.plan import make_plan
+from nemo_rl.types import Generation, GenerationRequest, Json
+
+_MEASURED_ROWS = 5000
+_ASSUMED_GPU_GIB = 79  # an H100's
+_REPLY = "The answer is 42."
+
+
+def check(config: Config, redact: Redactor) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        job = _Check(config.changed({"logger.log_dir": folder, "env.max_retries": 0}), redact)
+        return asyncio.run(job.execute()) or 2 * job.failed
+
+
+class _FixedReply:
+    idle_seconds = 0.0
+
+    def __init__(self, token_ids: list[int]) -> None:
+        self._token_ids = token_ids
+
+    async def generate(self, request: GenerationRequest) -> Generation:
+        token_ids = self._token_ids[: request.max_tokens]
+        return Generation(token_ids, [0.0] * len(token_ids))
+
+
+class _Check(Job):
+    failed = False
+
+    async def work(self) -> None:
+        self._say("config", "valid")
+        missing = await missing_offline(self.config, self.children)
+        self._say(
+            "offline", f"`nemo-rl prefetch` would fetch {', '.join(missing)}" if missing else "nothing is missing"
+        )
+        train, validation = await in_thread(load_prompts, self.config.data)
+        await in_thread(self.study_model)
+        info = self.files.info
+        self._say("model", f"{info.family}, {info.num_parameters / 1e6:,.0f}M parameters")
+        for name, prompts in (("training data", train), ("validation data", validation)):
+            if prompts:
+                self._measure(name, prompts)
+        self._try_template()
+        for topic, stage in (("back ends", self._find_back_ends), ("GPU memory", self._estimate_memory)):
+            try:
+                self._say(topic, stage())
+            except InputError as error:
+                self._say(topic, str(error), problem=True)
+        await self._play(train, validation)
+
+    def _say(self, topic: str, text: str, problem: bool = False) -> None:
+        self.failed |= problem
+        print(f"{'PROBLEM' if problem else 'ok':8}{topic}: {self.redact(text)}", flush=True)
+
+    def _measure(self, name: str, prompts: Prompts) -> None:
+        context, rows = self.config.policy.max_total_sequence_length, range(len(prompts))
+        rows, lengths = rows[:: -(-len(rows) // _MEASURED_ROWS)], []
+        for row in rows:
+            try:
+                lengths.append(len(self._prompt_ids(as_chat(prompts[row].params))))
+            except ContextOverflowError:
+                lengths.append(context)
+            except InvalidRequestError as error:
+                # Gym converts more kinds of item than we do, but it has the same template.
+                if self.config.env.name == "python" or "template" in str(error):
+                    self._say(name, f"row {row}: {error}", problem=True)
+                    return
+        text, overlong = f"{len(prompts):,} rows", sum(length >= context for length in lengths)
+        if lengths:
+            text += f"; of {len(lengths):,}, the prompts have" if len(lengths) < len(prompts) else "; prompts have"
+            text += f" {min(lengths)} to {max(lengths)} tokens, median {median(lengths):.0f}"
+            text += f"; {overlong:,} leave no room in a context of {context}" if overlong else ""
+        self._say(name, text, problem=2 * overlong > len(lengths))
+
+    def _prompt_ids(self, body: Json) -> list[int]:
+        return self.chat_format.prompt_ids(read_request(body))
+
+    def _try_template(self) -> None:
+        question = {"role": "user", "content": "What is 6 times 7?"}
+        text = "a second turn " + self._second_turn([question], [], {"content": _REPLY}, _REPLY, question)
+        if not self.chat_format.carries_tools:
+            self._say("chat template", f"{text}; it cannot carry tools")
+            return
+        tool = {"name": "multiply", "description": "", "parameters": {"type": "object", "properties": {}}}
+        call = {"tool_calls": [{"id": "call_1_0", "function": {"name": "multiply", "arguments": "{}"}}]}
+        written = self.chat_format.tool_format.example.replace("NAME", "multiply")
+        result = {"role": "tool", "tool_call_id": "call_1_0", "content": "42"}
+        outcome = self._second_turn([question], [{"type": "function", "function": tool}], call, written, result)
+        self._say("chat template", f"{text}; it carries tools, and the turn after a call {outcome}")
+
+    def _second_turn(self, messages: list[Json], tools: list[Json], reply: Json, written: str, then: Json) -> str:
+        try:
+            before, sampled = self._prompt_ids({"messages": messages, "tools": tools}), self._sampled(written)
+            said = {"role": "assistant", **reply, "prompt_token_ids": before, "generation_token_ids": sampled}
+            after = self._prompt_ids({"messages": [*messages, said, then], "tools": tools})
+        except (InvalidRequestError, ContextOverflowError) as error:
+            return f"fails ({error})"
+        return "is spliced" if after[: len(before + sampled)] == before + sampled else "starts a new segment"
+
+    def _sampled(self, text: str) -> list[int]:
+        stop = self.files.tokenizer.eos_token_id
+        return [*self.files.tokenizer.encode(text, add_special_tokens=False), *([] if stop is None else [stop])]
+
+    def _find_back_ends(self) -> str:
+        require_back_ends(self.config)
+        return f"{self.config.policy.backend} and {self.config.policy.generation.backend} are installed"
+
+    def _estimate_memory(self) -> str:
+        """The machine that checks is seldom the one that trains, so this goes by the config."""
+        cluster, policy = self.config.cluster, self.config.policy
+        wanted = policy.backend == "megatron" or policy.generation.backend == "vllm"
+        count = (count_gpus() or (policy.num_workers or 1) * wanted) if cluster.gpus_per_node is None else None
+        size = int((cluster.gpu_memory_gib or _ASSUMED_GPU_GIB) * GIB)
+        gpus = (Gpu("", size, max(size, _ASSUMED_GPU_GIB * GIB)),) * (count or cluster.gpus_per_node or 0)
+        plan = make_plan(self.config, self.files.info, [Node(16 * max(len(gpus), 1), gpus)] * cluster.num_nodes)
+        if not gpus:
+            return "none; this trains on the CPU"
+        together = policy.generation.colocated.enabled and not plan.offload
+        peak = plan.trainer_bytes + plan.engine_bytes if together else max(plan.trainer_bytes, plan.engine_bytes)
+        text = (
+            f"about {peak / GIB:.0f} of {size / GIB:.0f} GiB a GPU: {plan.trainer_bytes / GIB:.0f} for the trainer "
+            f"({len(plan.ranks)} ranks, micro-batches of {plan.micro_batch_tokens} tokens) and "
+            f"{plan.engine_bytes / GIB:.0f} for engines ({len(plan.replicas)} replicas)"
+            f"{', taking turns' if plan.offload else ''}"
+        )
+        if peak > size:
+            raise InputError(f"{text}. Use more GPUs, LoRA, or policy.megatron_cfg.activation_checkpointing")
+        return text
+
+    async def _play(self, train: Prompts, validation: Prompts | None) -> None:
+        async def engine() -> Engine:
+            return _FixedReply(self._sampled(_REPLY))
+
+        try:
+            environment = await self.start_environment(engine(), validation, train)
+            [episode] = await Player(environment, self.config).play(train[0], group=0, count=1)
+        except (InputError, ComponentError) as error:
+            self._say("environment", str(error), problem=True)
+            return
+        text = episode.error or f"the reply {json.dumps(_REPLY)} earns {episode.env_reward:g}"
+        self._say("environment", f"row 0: {text}", problem=episode.status == "failed")
