@@ -13,10 +13,9 @@ from statistics import fmean, median
 from typing import Any
 
 import psutil
-from workloads import GROUP_SIZE, WARM_UP_STEPS, WORKLOADS, Workload
+from workloads import GROUP_SIZE, SMALL, WARM_UP_STEPS, WORKLOADS, Workload, random_model
 
 HERE = Path(__file__).resolve().parent
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # TRL's quickest micro-batch on an H100, or on two cores.
 TRL_MICRO_BATCH = {("135m", "short"): 64, ("135m", "long"): 16, ("1.5b", "short"): 16, ("1.5b", "long"): 4}
 
@@ -37,24 +36,6 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_intermixed_args()
 
 
-def large_shape(tokenizer_path: str, folder: Path) -> str:
-    """Qwen2.5-1.5B's layers, with random weights and the small model's vocabulary."""
-    if not (folder / "tokenizer.json").exists():
-        import torch
-        from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
-
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
-        layers = {"num_hidden_layers": 28, "hidden_size": 1536, "intermediate_size": 8960, "tie_word_embeddings": True}
-        tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
-        config = Qwen2Config(
-            vocab_size=len(tokenizer), num_attention_heads=12, num_key_value_heads=2, **layers, **tokens
-        )
-        torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-    return str(folder)
-
-
 def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Path) -> dict[str, Any]:
     settings = {
         "policy.model_name": model,
@@ -72,6 +53,7 @@ def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Pa
         settings |= {"policy.backend": "megatron", "policy.generation.backend": "vllm"}
     if arguments.gym:
         settings |= {"env": "nemo_gym", "env.nemo_gym.root": HERE, "env.nemo_gym.config_paths": "[noise.yaml]"}
+        settings["env.nemo_gym.num_copies"] = max(psutil.cpu_count() // 2, 1)
     else:
         settings["env.reward"] = f"{HERE / 'workloads.py'}:noise"
     command = [sys.executable, str(HERE.parents[1] / "examples/run_grpo.py"), "--config", "grpo"]
@@ -133,7 +115,7 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     workload = WORKLOADS[arguments.workload]
     workload = replace(workload, prompts=arguments.prompts or workload.prompts)
-    model = arguments.model if arguments.shape == "135m" else large_shape(arguments.model, folder / "shape-1.5b")
+    model = arguments.model if arguments.shape == "135m" else random_model("1.5b", arguments.model, folder)
     data = Path(tempfile.mkdtemp(prefix=f"{arguments.shape}-{arguments.workload}-", dir=folder)) / "data.jsonl"
     rows = workload.rows(arguments.gsm8k, workload.prompts * arguments.steps)
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8
 WARM_UP_STEPS = 2
 
@@ -34,3 +35,22 @@ WORKLOADS = {"short": Workload(64, 0, 256, 1024), "long": Workload(32, 8, 128, 3
 def noise(text: str, row: object = None) -> float:
     """A reward with nothing to learn: every group has a spread, so none is skipped, and lengths do not drift."""
     return zlib.crc32(text.encode()) % 1000 / 1000
+
+
+def random_model(shape: str, tokenizer_path: str, folder: Path) -> str:
+    """With the small model's vocabulary. The layers of `1.5b` are Qwen2.5-1.5B's."""
+    if not (folder := folder / f"shape-{shape}").joinpath("tokenizer.json").exists():
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
+        names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+        sizes = dict(zip(names, {"1.5b": (28, 1536, 8960, 12), "tiny": (4, 256, 1024, 4)}[shape], strict=True))
+        tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
+        config = Qwen2Config(
+            vocab_size=len(tokenizer), num_key_value_heads=2, tie_word_embeddings=True, **sizes, **tokens
+        )
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    return str(folder)
