@@ -2,65 +2,76 @@
 
 import asyncio
 import hashlib
+import logging
 import os
-import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
-from nemo_rl.errors import ComponentError
 from nemo_rl.runtime.children import Children
+from nemo_rl.runtime.venv_builder import is_complete
 
+log = logging.getLogger(__name__)
+
+_BUILDER = Path(__file__).with_name("venv_builder.py")
 _BUILD_TIMEOUT_S = 3600
 
 
 @dataclass(frozen=True)
 class VenvSpec:
-    python: str  # a version specifier
+    python: str  # a version specifier, or an interpreter
     requirements: tuple[str, ...]
     exclude_newer: str
-    source_digest: str = ""  # of a requirement that is a local folder
+    source_digest: str = ""  # of the requirements that are local files or folders
 
     @property
     def folder(self) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo-rl"
+        """What a read-only cache, such as an image's, lacks goes to the user's own."""
         key = hashlib.sha256(repr((self, os.uname().machine)).encode()).hexdigest()[:16]
-        return Path(os.environ.get("NEMO_RL_CACHE_DIR") or cache).absolute() / "venvs" / key
+        folder = venv_cache() / key
+        return folder if is_complete(folder) or _writable(folder.parent) else _users_cache() / "venvs" / key
+
+    @property
+    def built(self) -> bool:
+        return is_complete(self.folder)
+
+
+def venv_cache() -> Path:
+    return Path(os.environ.get("NEMO_RL_CACHE_DIR") or _users_cache()).expanduser().absolute() / "venvs"
 
 
 async def ensure_venv(spec: VenvSpec, name: str, children: Children) -> Path:
-    """Returns its interpreter. Builders take turns, and the one who finishes marks it, so a killed build is redone."""
+    """Returns its interpreter. A venv that is complete is only read: no lock is taken, and uv does not run."""
     folder = spec.folder
-    python, complete = folder / "bin" / "python", folder / "complete"
-    if complete.exists() and python.exists():
-        return python
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        async with asyncio.timeout(_BUILD_TIMEOUT_S), filelock.AsyncFileLock(f"{folder}.lock", run_in_executor=False):
-            if not (complete.exists() and python.exists()):
-                print(f"Building the environment of {name}, once, in {folder}", file=sys.stderr)
-                shutil.rmtree(folder, ignore_errors=True)
-                await _uv(name, children, "venv", "--no-project", "--python", spec.python, str(folder))
-                (folder / "requirements.txt").write_text("\n".join(spec.requirements))
-                options = ("--python", str(python), "--exclude-newer", spec.exclude_newer)
-                await _uv(name, children, "pip", "install", *options, "-r", str(folder / "requirements.txt"))
-                complete.touch()
-    except TimeoutError:
-        raise ComponentError(name, f"its environment was not built within {_BUILD_TIMEOUT_S} s") from None
-    return python
+    if not is_complete(folder):
+        log.info("Building the environment of %s, once, in %s.", name, folder)
+        await _build(spec, folder, name, children)
+    return folder / "bin" / "python"
 
 
-async def _uv(name: str, children: Children, *arguments: str) -> None:
+async def _build(spec: VenvSpec, folder: Path, name: str, children: Children) -> None:
     from uv import find_uv_bin
 
-    # uv gets the whole environment, which may hold an index's address and credentials, and finds our own Python
-    # first. From `/`, no project's settings apply.
-    env = {**os.environ, "PATH": f"{Path(sys.executable).resolve().parent}{os.pathsep}{os.environ.get('PATH', '')}"}
-    child = await children.start(f"{name} install", [find_uv_bin(), "--directory", "/", *arguments], env)
+    # uv gets the whole environment, which may hold an index's address and credentials, and finds our own Python first.
+    env = {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).resolve().parent}{os.pathsep}{os.environ.get('PATH', '')}",
+        "NEMO_RL_REQUIREMENTS": "\n".join(spec.requirements),
+    }
+    command = (sys.executable, "-P", _BUILDER, folder, find_uv_bin(), spec.python, spec.exclude_newer)
+    child = await children.start(f"{name} install", command, env)
     try:
-        if await child.wait():
-            raise child.failure(f"uv {arguments[0]} failed")
+        if await asyncio.wait_for(child.wait(), _BUILD_TIMEOUT_S):
+            raise child.failure("failed. If this machine is offline, run `nemo-rl prefetch` on one that is not")
+    except TimeoutError:
+        raise child.failure(f"did not end within {_BUILD_TIMEOUT_S} s") from None
     finally:
         await child.stop()
+
+
+def _users_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "nemo-rl"
+
+
+def _writable(folder: Path) -> bool:
+    return os.access(next(path for path in (folder, *folder.parents) if os.path.exists(path)), os.W_OK)
