@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from nemo_rl.data.hub import HubFiles
 from nemo_rl.errors import InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
@@ -16,7 +17,8 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])
 
 def find_files(key: str, source: str) -> list[Path]:
     try:
-        root, pattern = _download(source) if source.startswith("hf://") else (Path.cwd(), source)
+        hub = hub_dataset(key, source)
+        root, pattern = (hub.folder(), _parts(key, source)[2]) if hub else (Path.cwd(), source)
         path = root / Path(pattern).expanduser()
         if path.is_dir():
             files = _in_folder(path)
@@ -58,16 +60,17 @@ def _in_folder(folder: Path) -> list[Path]:
     return files
 
 
-def _download(source: str) -> tuple[Path, str]:
-    from huggingface_hub import snapshot_download
+def hub_dataset(key: str, source: str) -> HubFiles | None:
+    """None for a local source."""
+    if not source.startswith("hf://"):
+        return None
+    name, revision, pattern = _parts(key, source)
+    wanted = (pattern.replace("**/", "*"), f"{pattern}/*")  # the Hub's client has no `**`; its `*` crosses folders
+    return HubFiles(key, source, name, wanted, "dataset", revision)
 
+
+def _parts(key: str, source: str) -> tuple[str, str, str]:
     match = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/+(.+?)/*", source)
     if not match:
-        raise ValueError(f"{source} must be {_HUB_FORM}, where PATH is such as data/train-*.parquet")
-    name, revision, pattern = match.groups()
-    wanted = [pattern.replace("**/", "*"), f"{pattern}/*"]  # the Hub's client has no `**`; its `*` crosses folders
-    try:
-        root = snapshot_download(name, repo_type="dataset", revision=unquote(revision or "main"), allow_patterns=wanted)
-    except Exception as error:  # its HTTP client's errors share no base class with its own
-        raise ValueError(f"cannot download {source}: {error}") from None
-    return Path(root), pattern
+        raise InputError(f"{key}: {source} must be {_HUB_FORM}, where PATH is such as data/train-*.parquet")
+    return match[1], unquote(match[2] or "main"), match[3]

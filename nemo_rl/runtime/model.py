@@ -2,17 +2,17 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from nemo_rl.config.schema import Policy
+from nemo_rl.data.hub import HubFiles, hub_model, hub_tokenizer
 from nemo_rl.errors import InputError
 from nemo_rl.types import ModelInfo
 
@@ -26,10 +26,12 @@ _STACKING_FAMILIES = ("qwen2_moe", "qwen3_moe", "olmoe")
 
 class ModelFiles:
     def __init__(self, config: Policy) -> None:
-        path, trust = _fetch(config.model_name), {"trust_remote_code": config.trust_remote_code}
+        path, trust = _fetch(config.model_name, hub_model), {"trust_remote_code": config.trust_remote_code}
+        # From a folder, since by its name transformers would ask the Hub about each file.
+        tokenizer = _fetch(config.tokenizer.name, hub_tokenizer) if config.tokenizer.name else path
         try:
             self._config = _read_config(path, config)
-            self.tokenizer = AutoTokenizer.from_pretrained(config.tokenizer.name or path, **trust)
+            self.tokenizer = AutoTokenizer.from_pretrained(tokenizer, **trust)
             with torch.device("meta"):
                 model = AutoModelForCausalLM.from_config(self._config, **trust)
         except (OSError, ValueError) as error:
@@ -114,14 +116,8 @@ def _read_config(path: str | Path, policy: Policy) -> Any:
     return config
 
 
-def _fetch(name: str) -> Path:
-    if (path := Path(name).expanduser()).is_dir():
-        return path.absolute()
-    try:
-        wanted = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
-    except Exception as error:
-        raise InputError(f"policy.model_name: {name} is no folder, and cannot be downloaded: {error}") from None
+def _fetch(name: str, on_hub: Callable[[str], HubFiles | None]) -> Path:
+    return files.folder() if (files := on_hub(name)) else Path(name).expanduser().absolute()
 
 
 def _active_width(config: Any) -> int:
