@@ -13,13 +13,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nemo_rl.concurrency import together
+from nemo_rl.concurrency import in_thread, together
 from nemo_rl.config.schema import NemoGym
-from nemo_rl.environments.gym_venv import gym_venv
+from nemo_rl.environments.gym_venv import gym_venv, server_venv
 from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.runtime.children import Child, Children
 from nemo_rl.runtime.local_ray import CLIENT_ENV, LocalRay
-from nemo_rl.runtime.venvs import ensure_venv
+from nemo_rl.runtime.placement import ray_address
+from nemo_rl.runtime.skew import check_skew
+from nemo_rl.runtime.venvs import VenvSpec, ensure_venv
 from nemo_rl.types import Json
 
 log = logging.getLogger(__name__)
@@ -56,25 +58,23 @@ class GymServers:
         paths = [
             p for p in children.env.get("PYTHONPATH", "").split(os.pathsep) if p and not Path(p, "nemo_gym").exists()
         ]
-        self._env = {**children.env, **CLIENT_ENV, "WANDB_MODE": "disabled"}
-        self._env.pop("RAY_ADDRESS", None)  # Gym has a Ray of its own.
+        # Gym has a Ray of its own. Inside another cluster, Ray's variables describe that one, and the job that we are.
+        foreign = "RAY_" if ray_address() else "RAY_ADDRESS"
+        self._env = {name: value for name, value in children.env.items() if not name.startswith(foreign)}
+        self._env |= {**CLIENT_ENV, "WANDB_MODE": "disabled"}
         self._env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
         self._ray = LocalRay("gym ray", children, self._env)
         self._servers: list[_Server] = []
+        self._pythons: dict[str, Path] = {}  # of the servers that have a venv of their own
         self._repair = asyncio.Lock()
         self.epoch = 0  # counts restarts
 
     async def start(self) -> dict[str, list[str]]:
         """Returns each agent's URLs."""
-        if self._spec:
-            self._python = await ensure_venv(self._spec, "gym", self._children)
-        else:
-            self._python = Path(self._config.venv or "", "bin", "python").expanduser().absolute()
-            if not self._python.exists():
-                raise InputError(f"env.nemo_gym.venv: there is no {self._python}")
+        await self._prepare_gym()
         # Without a cluster to join, every server would start a Ray of its own, unguarded.
         cpus = os.cpu_count() or 1
-        self._address, _ = await together(self._ray.start(cpus, 0, 2**28, self._python), self._resolve())
+        self._address, _ = await together(self._ray.start(cpus, 0, 2**28, self._python), self._prepare_servers())
         for attempt in range(_PORT_ATTEMPTS, 0, -1):
             try:
                 await together(*map(self._launch, self._servers))
@@ -87,6 +87,24 @@ class GymServers:
                 await self._resolve()
         agents = [server for server in self._servers if server.kind == "responses_api_agents"]
         return {agent.name: [f"http://{s.host}:{s.port}" for s in agents if s.name == agent.name] for agent in agents}
+
+    async def prepare(self) -> None:
+        """Builds and checks every venv, and starts no server."""
+        await self._prepare_gym()
+        await self._prepare_servers()
+
+    async def missing(self) -> list[str]:
+        """Names what `prepare` would build."""
+        if not self._spec:
+            return []
+        if not self._spec.built:  # Only Gym can say what its servers are.
+            return [f"the environment of Gym {self._config.version} and any that its servers need"]
+        await self._prepare_gym()
+        try:
+            await self._resolve()
+        except InputError:  # `start` and `prepare` say why.
+            return ["any environment that Gym's servers need, once Gym accepts its config"]
+        return [f"the environment of gym server {name}" for name, spec in self._own_venvs().items() if not spec.built]
 
     @property
     def healthy(self) -> bool:
@@ -113,6 +131,25 @@ class GymServers:
 
     async def _stop_servers(self) -> None:
         await asyncio.gather(*(server.child.stop() for server in self._servers if server.child))
+
+    async def _prepare_gym(self) -> None:
+        if self._spec:
+            self._python = await ensure_venv(self._spec, "gym", self._children)
+        else:
+            self._python = Path(self._config.venv or "", "bin", "python").expanduser().absolute()
+            if not self._python.exists():
+                raise InputError(f"env.nemo_gym.venv: there is no {self._python}")
+
+    async def _prepare_servers(self) -> None:
+        await self._resolve()
+        for name, spec in self._own_venvs().items():
+            python = self._pythons[name] = await ensure_venv(spec, f"gym server {name}", self._children)
+            if remark := await in_thread(check_skew, f"gym server {name}", python, self._python):
+                log.warning("%s", remark)
+
+    def _own_venvs(self) -> dict[str, VenvSpec]:
+        gym = self._spec
+        return {s.name: server_venv(gym, Path(s.folder), s.needs) for s in self._servers if s.needs} if gym else {}
 
     async def _resolve(self) -> None:
         initial = {"config_paths": self._config.config_paths, **self._config.overrides, **self._policy}
@@ -148,10 +185,8 @@ class GymServers:
                     self._servers.append(replace(server, port=port, config=config, copy=number))
 
     async def _launch(self, server: _Server) -> None:
-        name, python = f"gym server {server.name} {server.copy or ''}".strip(), self._python
-        if self._spec and server.needs:
-            spec = replace(self._spec, requirements=(*self._spec.requirements, *server.needs))
-            python = await ensure_venv(spec, name, self._children)
+        name = f"gym server {server.name} {server.copy or ''}".strip()
+        python = self._pythons.get(server.name, self._python)
         env = {
             **self._env,
             "PATH": f"{python.parent}{os.pathsep}{self._env.get('PATH', '')}",

@@ -1,0 +1,40 @@
+"""Whether two venvs can share a Ray cluster, whose members exchange pickled objects."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from nemo_rl.errors import ComponentError
+
+_PROBE = """
+import json, platform
+from importlib import metadata
+found = {name: each.version for name in ("ray", "numpy", "uvicorn") for each in metadata.distributions(name=name)}
+print(json.dumps({"python": platform.python_version(), **found}))
+"""
+
+
+def versions_in(python: Path) -> dict[str, str]:
+    """Of Python itself, and of those of Ray, numpy and uvicorn that it has."""
+    try:
+        return json.loads(subprocess.check_output([python, "-IB", "-c", _PROBE], timeout=120))
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        raise ComponentError(str(python), f"does not run ({type(error).__name__})") from None
+
+
+def check_skew(name: str, python: Path, cluster: Path, worker: bool = False) -> str | None:
+    """Raises if `python` cannot join a Ray that `cluster` started, and otherwise returns any remark.
+
+    Workers exchange arrays. A Gym server answers in JSON, so another numpy matters only to its own Ray tasks.
+    """
+    found, wanted = versions_in(python), versions_in(cluster)
+    differences = {
+        package: f"{package} {found.get(package, 'missing')} against {wanted.get(package, 'missing')}"
+        for package in ("python", "ray", "numpy")
+        if found.get(package) != wanted.get(package)
+    }
+    text = f"{python.parents[1]} differs from {cluster.parents[1]}, whose Ray it joins: "
+    text += ", ".join(differences.values())
+    if differences.keys() - (set() if worker else {"numpy"}):
+        raise ComponentError(name, f"{text}. Delete it to have it built again, or change its requirements")
+    return f"{name}: {text}. That matters only if it passes arrays through Ray." if differences else None
