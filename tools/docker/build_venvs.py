@@ -1,0 +1,36 @@
+"""Builds the cached venvs that recipes need: `nemo-rl prefetch` without the models and the data."""
+
+import argparse
+import asyncio
+import logging
+import sys
+import tempfile
+
+from nemo_rl.commands.prefetch import build_venvs
+from nemo_rl.config.compose import load_config
+from nemo_rl.config.secrets import Redactor
+from nemo_rl.environments.gym_venv import RELEASES
+from nemo_rl.errors import ComponentError, InputError
+from nemo_rl.runtime.children import Children
+from nemo_rl.shipped import recipe_names
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help="default: every shipped one")
+    parser.add_argument("--gym", nargs="*", metavar="VERSION", help="default: every supported release")
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    shipped = [name for name in recipe_names() if name != "grpo"]  # The base has no data, and cannot run alone.
+    with tempfile.TemporaryDirectory() as logs:
+        for recipe in map(load_config, arguments.recipes or shipped):
+            for version in (arguments.gym or RELEASES) if recipe.env.name == "nemo_gym" else ():
+                config = recipe.changed({"env.nemo_gym.version": version, "logger.log_dir": logs})
+                asyncio.run(build_venvs(config, Children(config, Redactor(config))))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (InputError, ComponentError) as error:
+        sys.exit(f"error: {error}")
