@@ -1,6 +1,7 @@
 """What keys require of each other. A setting that would be ignored is refused."""
 
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from nemo_rl.config.schema import Config, Megatron, NemoGym, Vllm
 
@@ -92,12 +93,30 @@ def _env(config: Config) -> Rules:
         return
     for key in ("reward", "reward_timeout_s"):
         yield getattr(env, key) != getattr(_DEFAULT.env, key), f"env.{key}: needs env=python"
-    if gym.url:
+    sandbox = gym.sandbox
+    for key, url in {"url": gym.url, "sandbox.url": sandbox.url}.items():
+        yield url and not _is_http(url), f"env.nemo_gym.{key}: write http://HOST:PORT or https://HOST:PORT"
+    yield gym.token and not gym.url, "env.nemo_gym.token: needs env.nemo_gym.url"
+    yield gym.url and sandbox.url, "env.nemo_gym.sandbox.url: cannot be combined with env.nemo_gym.url"
+    yield "sandbox" in changed and not (sandbox.url and sandbox.image), "env.nemo_gym.sandbox: needs url and image"
+    yield (
+        "heartbeat_timeout_s" in changed and not (gym.token or sandbox.url),
+        "env.nemo_gym.heartbeat_timeout_s: needs env.nemo_gym.token or env.nemo_gym.sandbox",
+    )
+    if not gym.url:
+        yield not (gym.config_paths or gym.overrides), "env.nemo_gym.config_paths: name at least one Gym config"
+    elif not gym.token:  # A host reads these keys from the same recipe, and is told where the gateway is.
         for key in set(changed) & {"overrides", "version", "venv", "num_copies"}:
             yield True, f"env.nemo_gym.{key}: cannot change the running Gym at env.nemo_gym.url"
         yield (
             not (gateway.port and gateway.token),
             "env.nemo_gym.url: set policy.generation.gateway.port and .token to what that Gym's model server calls",
         )
-    else:
-        yield not (gym.config_paths or gym.overrides), "env.nemo_gym.config_paths: name at least one Gym config"
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

@@ -7,6 +7,17 @@ from pydantic import Field
 from nemo_rl.config.schema.base import Count, Positive, Section, Text
 
 
+class Sandbox(Section):
+    url: str | None = None
+    """An OpenSandbox server. With it, Gym runs in a sandbox that the run creates and deletes."""
+    api_key: Text | None = None
+    """That server's key."""
+    image: str | None = None
+    """An image with `nemo-rl` on its PATH, and the files that Gym's config names."""
+    resources: dict[str, Text] = {"cpu": "4", "memory": "8Gi"}
+    """The sandbox's limits, as OpenSandbox names them."""
+
+
 class NemoGym(Section):
     config_paths: list[str] = []
     """Gym's config files, as in Gym. The policy's model server is added if they have none."""
@@ -19,11 +30,20 @@ class NemoGym(Section):
     venv: str | None = None
     """A ready-made environment for Gym and its servers; nothing is installed."""
     url: str | None = None
-    """The head server of a Gym that is already running."""
+    """The head server of a Gym that is already running; or, with `token`, a `nemo-rl gym-host`."""
+    token: Text | None = None
+    """The secret that a `nemo-rl gym-host` and its trainer share."""
     num_copies: Count | None = None
     """Processes for each server; a rollout stays with one of each. Null copies only those known to be stateless."""
     startup_timeout_s: Positive = 600.0
-    """How long its servers may take to come up, installs aside."""
+    """How long its servers may take to come up, installs aside; also, how long a host and its trainer wait to meet."""
+    heartbeat_timeout_s: Positive = 60.0
+    """A host and its trainer give each other up after a silence this long."""
+    sandbox: Sandbox = Sandbox()
+
+    @property
+    def heartbeat_interval_s(self) -> float:
+        return min(1.0, self.heartbeat_timeout_s / 10)
 
 
 class Env(Section):
