@@ -1,0 +1,95 @@
+"""What tests of a remote Gym need: a quick stand-in for Gym's servers, and a trainer's side without a model."""
+
+import asyncio
+import socket
+import zlib
+from contextlib import asynccontextmanager
+
+import aiohttp
+from aiohttp import web
+
+from nemo_rl.config.secrets import Redactor
+from nemo_rl.environments.gym_env import GymEnvironment
+from nemo_rl.errors import ComponentError, InputError
+from nemo_rl.run import _shutdown_environments
+from nemo_rl.runtime.children import Children
+from nemo_rl.types import Prompt, Rollout
+from tests.rig.scripted import serve, user
+
+CLI = ("-c", "from nemo_rl.cli import main; main()")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def noise(text):
+    return zlib.crc32(text.encode()) % 1000 / 1000
+
+
+def rollout(**row):
+    return Rollout(Prompt(0, row, {"input": [user("Hi")]}), 0, 0)
+
+
+class StubServers:
+    """In place of `GymServers`: one agent that calls the model once. A row's `do` says how to misbehave."""
+
+    healthy, epoch, broken = True, 0, False
+
+    def __init__(self, config, policy, in_flight, children):
+        self._config, self._policy, self._runner = config, policy, None
+
+    async def start(self):
+        if "gone.yaml" in self._config.config_paths:
+            raise InputError("env.nemo_gym: Gym refuses its config")
+        app, port = web.Application(), free_port()
+        app.router.add_post("/run", self._run)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", port).start()
+        return {"stub agent": [f"http://127.0.0.1:{port}"]}
+
+    async def repair(self):
+        if self.broken:
+            raise ComponentError("gym server stub", "died 6 times running")
+
+    def note_success(self):
+        pass
+
+    async def close(self):
+        if self._runner:
+            await self._runner.cleanup()
+
+    async def _run(self, request):
+        row = await request.json()
+        params, action, key = row["responses_create_params"], row.get("do"), self._policy["policy_api_key"]
+        self.epoch += action == "restart"
+        self.broken |= action == "break"
+        if action in ("hang", "break"):
+            await asyncio.Event().wait()
+        if action == "raise":
+            raise web.HTTPInternalServerError(text=f"the judge is on holiday; {key}")
+        url, body = f"{self._policy['policy_base_url']}/chat/completions", {"messages": params["input"]}
+        options = {"json": {**body, "metadata": params["metadata"]}, "headers": {"Authorization": f"Bearer {key}"}}
+        async with aiohttp.request("POST", url, raise_for_status=True, **options) as reply:
+            message = (await reply.json())["choices"][0]["message"]
+        return web.json_response({"reward": noise(message["content"]), "response": {"output": [message]}})
+
+
+@asynccontextmanager
+async def trainer(config, gateway_settings=None):
+    """An environment that has not started, and its scripted model."""
+    async with serve(gateway_settings) as served:
+        chat = asyncio.get_running_loop().create_future()
+        chat.set_result(served.chat)
+        environment = GymEnvironment(config, chat, served.gateway, {None: "row 0"}, Children(config, Redactor(config)))
+        try:
+            yield environment, served
+        finally:
+            await _shutdown_environments({"nemo_gym": environment})
