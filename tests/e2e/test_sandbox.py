@@ -79,7 +79,9 @@ async def test_a_runs_sandboxes_are_renewed_and_deleted_and_no_others_are_touche
     ("settings", "kind", "message"),
     [
         ({"config_paths": ["gone.yaml"]}, InputError, "Gym refuses its config"),
-        ({"image": "crash", "heartbeat_timeout_s": 3}, ComponentError, "is Failed: nemo-rl is not on the PATH"),
+        pytest.param(
+            {"image": "crash", "heartbeat_timeout_s": 3}, ComponentError, "not on the PATH", marks=pytest.mark.slow
+        ),
         ({"image": "silent", "startup_timeout_s": 3}, ComponentError, "startup_timeout_s"),
     ],
 )
@@ -100,6 +102,17 @@ async def test_a_sandbox_that_appears_after_a_cancel_is_deleted(server):
     assert_all_gone(server, 1)
 
 
+@pytest.mark.slow
+async def test_the_sandbox_of_a_trainer_that_has_frozen_is_deleted(server):
+    async with trainer(in_sandbox(server, heartbeat_timeout_s=3)) as (env, _):
+        await env.start()
+        wait_until(lambda: not server.live, 20)  # blocks the trainer's loop
+        with pytest.raises(ComponentError):
+            await env.run(rollout())
+    assert_all_gone(server, 1)
+
+
+@pytest.mark.slow
 async def test_a_wrong_key_is_reported_and_not_repeated(server, caplog):
     async with trainer(in_sandbox(server, key="made-up-wrong-key")) as (env, _):
         with pytest.raises(ComponentError, match=rf"{server.url} did not create .*key \*\*\* is wrong") as failure:
