@@ -6,6 +6,7 @@ defaults:
 
 env:
   nemo_gym:
+    num_copies: 4
     config_paths: [resources_servers/example_session_state_mgmt/configs/example_session_state_mgmt.yaml]
 
 data:

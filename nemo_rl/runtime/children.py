@@ -20,6 +20,7 @@ from nemo_rl.errors import ComponentError
 
 MESSAGE = "@nemo-rl "  # A child's line that starts so is JSON for the driver, and is not logged.
 _KEEPER = Path(__file__).with_name("keeper.py")
+_NO_TELEMETRY = ("HF_HUB_DISABLE_TELEMETRY", "OPENSANDBOX_DISABLE_METRICS", "DO_NOT_TRACK")
 _INHERITED = """
     PATH HOME USER LOGNAME SHELL TERM TZ TMPDIR LANG LC_* XDG_* LD_* DYLD_* LIBRARY_PATH CPATH CC CXX PYTHON* PYENV_*
     SSL_CERT_* *_CA_BUNDLE *_proxy *_PROXY HF_* TRANSFORMERS_* TOKENIZERS_* TIKTOKEN_* OMP_* MKL_* MALLOC_* CUDA_*
@@ -38,7 +39,7 @@ class Children:
             if _matches(name, config.cluster.pass_env) or is_inherited(name)
         }
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so each start would take thrice as long.
-        self.env |= {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+        self.env |= dict.fromkeys(("PYTHONUNBUFFERED", *_NO_TELEMETRY), "1")
 
     async def start(
         self,

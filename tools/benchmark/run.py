@@ -33,7 +33,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", choices=["ours", "trl"])
     parser.add_argument("--trl-micro-batch", type=int)
     parser.add_argument("--folder", type=Path, help="keeps the logs, and the 1.5B shape for next time")
-    return parser.parse_intermixed_args()
+    arguments = parser.parse_intermixed_args()
+    if arguments.prompts and arguments.only != "ours":
+        parser.error("--prompts needs --only ours")
+    return arguments
 
 
 def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Path) -> dict[str, Any]:
