@@ -79,7 +79,12 @@ class Actors:
             raise InputError(f"cluster.gpus_per_node: {gpus} GPUs are wanted, and {most} visible")
         self._group = placement_group([{"CPU": 1, **({"GPU": gpus} if gpus else {})}] * count, "STRICT_SPREAD")
         task = ray.remote(num_cpus=0, num_gpus=gpus, max_calls=1)(_survey)
-        return await together(*(task.options(scheduling_strategy=self._on(i)).remote(gpus) for i in range(count)))
+        self._bundles = list(range(count))
+        found = await together(*(task.options(scheduling_strategy=self._on(i)).remote(gpus) for i in range(count)))
+        # Ray deals out bundles in any order. Ours comes first, so that engines set apart do not share Gym's cores.
+        here = ray.util.get_node_ip_address()
+        self._bundles.sort(key=lambda bundle: (found[bundle].address != here, found[bundle].address))
+        return [found[bundle] for bundle in self._bundles]
 
     def spawn(self, name: str, place: Place, threads: int) -> Worker:
         """The group holds the GPUs, and the plan shares them out, so an actor asks Ray for nothing."""
@@ -114,7 +119,7 @@ class Actors:
             await self._ray.close()
 
     def _on(self, node: int) -> Any:
-        return PlacementGroupSchedulingStrategy(self._group, node)
+        return PlacementGroupSchedulingStrategy(self._group, self._bundles[node])
 
     def _env(self, place: Place, threads: int) -> dict[str, str]:
         node = self.nodes[place.node]
