@@ -16,6 +16,8 @@ from nemo_rl.runtime.placement import Place, ray_address
 from nemo_rl.runtime.workers import Host, Worker, WorkerDiedError
 
 os.environ.update(COMMON_ENV if ray_address() else CLIENT_ENV)  # Ray reads these when it is imported.
+# Ray 2.61 takes SIGTERM for a crash, and aborts the process 3 s later: in the middle of our save.
+os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
 
 import ray
 from ray.util.placement_group import placement_group
