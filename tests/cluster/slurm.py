@@ -142,7 +142,7 @@ class Job:
     def field(self, name):
         return re.search(rf"\b{name}=(\S+)", self._slurm.run("scontrol", "show", "job", self.id))[1]
 
-    def reach(self, condition, what, seconds=300):
+    def reach(self, condition, what, seconds=420):
         """Fails at once if the job ends first."""
 
         def reached():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from transformers import AutoModelForCausalLM
 
 from nemo_rl.config.compose import load_config
 from nemo_rl.config.secrets import Redactor
@@ -21,7 +22,7 @@ from nemo_rl.shipped import ROOT
 from tests.cluster.slurm import ADDRESSES, Slurm, unavailable
 from tests.rig.waiting import wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.xdist_group("slurm")]
 
 BENCHMARK = ROOT / "tools/benchmark"
 LIST_NODES = "import ray; ray.init(); print('nodes', *sorted(node['NodeManagerAddress'] for node in ray.nodes()))"
@@ -69,7 +70,6 @@ def launch(slurm, folder, model, *overrides):
     common = [
         f"policy.model_name={model}",
         "policy.optimizer.kwargs.lr=1e-2",
-        "policy.generation.colocated.enabled=false",
         "cluster.num_nodes=2",
         "cluster.gpus_per_node=0",
         "grpo.num_prompts_per_step=2",
@@ -98,14 +98,20 @@ def worker_nodes(slurm):
 
 def test_trains_through_gym_with_trainer_and_engine_on_different_nodes(slurm, gym, tiny_model, tmp_path):
     noise = [f"env.nemo_gym.root={BENCHMARK}", "env.nemo_gym.config_paths=[noise.yaml]"]
-    job = launch(slurm, tmp_path, tiny_model, *noise, "grpo.max_num_steps=2")
+    job = launch(
+        slurm, tmp_path, tiny_model, *noise, "policy.generation.colocated.enabled=false", "grpo.max_num_steps=2"
+    )
     assert job.reach(lambda: worker_nodes(slurm), "its workers started") == ["n1", "n2"]
     assert job.exit_code(400) == 0
     first, second = trained(tmp_path)
     assert first["train/grad_norm"] > 0
     # At this learning rate, an engine that kept its first weights would be far off in the second step.
     assert second["train/token_mult_prob_error"] == pytest.approx(1, abs=1e-3)
-    assert (tmp_path / "saved/step_2/model/config.json").exists()
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(path).get_input_embeddings().weight
+        for path in (tiny_model, tmp_path / "saved/step_2/model")
+    )
+    assert (after - before).abs().mean() > 1e-3
     assert (job.logs / "ENDED").exists()
 
 
@@ -129,6 +135,7 @@ def test_a_killed_sidecar_ends_the_job(slurm, tmp_path):
 
 
 def test_the_signal_saves_and_requeues_and_the_run_resumes(slurm, tiny_model, tmp_path):
+    """Colocated, so each node has a rank and an engine."""
     endless = ["grpo.max_num_steps=100000", "grpo.max_num_epochs=1000", "checkpointing.save_period=100000"]
     job = launch(slurm, tmp_path, tiny_model, "env=python", f"env.reward={BENCHMARK}/workloads.py:noise", *endless)
     job.reach(lambda: trained(tmp_path), "its first step")
@@ -140,7 +147,10 @@ def test_the_signal_saves_and_requeues_and_the_run_resumes(slurm, tiny_model, tm
     job.reach(lambda: len(trained(tmp_path)) > saved, "it resumed")
     job.signal("TERM")
     assert job.exit_code(120) == 143
-    assert f"at step {saved}." in (tmp_path / f"{job.id}-1-logs/ray-driver.log").read_text()
+    log = (tmp_path / f"{job.id}-1-logs/ray-driver.log").read_text()
+    assert f"at step {saved}." in log
+    assert "SIGTERM received" not in log  # from Ray's crash handler, which would abort a slower save
+    assert (tmp_path / "the run/processes/policy_rank_1.log").exists()
     steps = trained(tmp_path)
     assert [metrics["step"] for metrics in steps] == list(range(1, len(steps) + 1))
     assert steps[saved]["train/token_mult_prob_error"] == pytest.approx(1, abs=1e-3)
