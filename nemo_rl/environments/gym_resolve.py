@@ -5,6 +5,7 @@ The config comes in an environment variable, since it may hold keys.
 
 import json
 import os
+import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -52,9 +53,11 @@ def needs(folder: Path) -> list[str]:
         lines = [line.split(" #")[0].strip() for line in (folder / "requirements.txt").read_text().splitlines()]
     elif (folder / "pyproject.toml").exists():
         lines = tomllib.loads((folder / "pyproject.toml").read_text()).get("project", {}).get("dependencies", [])
-    # Gym's servers name Gym itself by a path into its checkout.
-    own = ("#", "nemo-gym", "nemo_gym")
-    lines = [line for line in lines if line and "../.." not in line and not line.removeprefix("-e ").startswith(own)]
+    # Gym's servers name Gym itself by a path into its checkout. Of that, only the extras count.
+    own = [line for line in lines if "../.." in line or re.match(r"(-e )?nemo[-_]gym", line)]
+    extras = {name for line in own for names in re.findall(r"\[(.*?)\]", line) for name in re.findall(r"[\w-]+", names)}
+    lines = [line for line in lines if line and line not in own and not line.startswith("#")]
+    lines += [f"nemo-gym[{extra}]" for extra in sorted(extras - {"dev"})]
     return [] if all(map(installed, lines)) else lines
 
 

@@ -38,7 +38,8 @@ class Memory:
         else:  # all divided, and the rounded copy of the weights that the backward pass keeps
             states = size * (16 + 4 * has_reference) // ranks + size * width
         self._states = states + _TRAINER_EXTRA
-        self._token = token_bytes(model, width) // megatron.tensor_model_parallel_size
+        whole = len(model.windows) * 4 * model.hidden_size * width  # The norms' stay whole on every rank.
+        self._token = whole + (token_bytes(model, width) - whole) // megatron.tensor_model_parallel_size
         if megatron.activation_checkpointing:
             self._token = 2 * self._token // len(model.windows) + len(model.windows) * model.hidden_size * width
 
