@@ -61,6 +61,6 @@ def _on_the_hub(config: Config) -> list[HubFiles]:
 
 
 def _own_gym(config: Config, children: Children) -> GymServers | None:
-    if config.env.name != "nemo_gym" or config.env.nemo_gym.url:
-        return None
-    return GymServers(config.env.nemo_gym, _NO_POLICY, 1, children)
+    gym = config.env.nemo_gym
+    elsewhere = gym.url or gym.sandbox.url
+    return GymServers(gym, _NO_POLICY, 1, children) if config.env.name == "nemo_gym" and not elsewhere else None

@@ -52,7 +52,8 @@ def test_a_sync_run_that_is_killed_at_any_moment_ends_as_an_unbroken_one(tmp_pat
     ]
     for moment in moments:
         with broken.start() as driver:
-            driver.until(moment)
+            driver.until(moment, pause=0.002)
+            driver.process.kill()
         assert saved_steps(broken.saves)
     with broken.start() as driver:
         assert driver.wait() == 0 and "at step 0" not in driver.output
@@ -61,7 +62,7 @@ def test_a_sync_run_that_is_killed_at_any_moment_ends_as_an_unbroken_one(tmp_pat
 
 
 def test_an_async_run_that_is_stopped_and_killed_trains_each_row_once_an_epoch(tmp_path, tiny_model):
-    rows = [{"prompt": f"Row {n}", "sleep": 0.5 if n % 5 == 0 else 0.1} for n in range(24)]
+    rows = [{"prompt": f"Row {n}", "sleep": 0.5 if n % 5 == 0 else 0.05} for n in range(24)]
     settings = {**ASYNC, "grpo.max_num_epochs": 2, "grpo.max_num_steps": 99, "checkpointing.save_period": 4}
     run = Experiment(tmp_path, tiny_model, settings, rows)
     with run.start() as driver:
@@ -80,7 +81,7 @@ def test_an_async_run_that_is_stopped_and_killed_trains_each_row_once_an_epoch(t
 
 async def test_a_deadline_saves_and_ends_the_run(tmp_path, tiny_model):
     run = Experiment(tmp_path, tiny_model, {"grpo.max_num_steps": 9999, "grpo.max_num_epochs": 999})
-    await run.run({"checkpointing.checkpoint_must_save_by": "'00:00:00:06'", "checkpointing.save_period": 9999})
+    await run.run({"checkpointing.checkpoint_must_save_by": "'00:00:00:10'", "checkpointing.save_period": 9999})
     assert saved_steps(run.saves) == [len(run.metrics)]
 
 

@@ -126,6 +126,7 @@ async def test_a_rollout_that_hangs_fails_at_its_deadline(tmp_path, tiny_model):
 def test_a_soak_with_random_kills_accounts_for_every_row_in_flat_memory(tmp_path, tiny_model):
     settings = {**NOISE_GYM, **ASYNC, "policy.generation.num_replicas": 2, "policy.generation.max_new_tokens": 4}
     settings |= {"grpo.max_num_steps": 500, "grpo.max_num_epochs": 10, "grpo.num_generations_per_prompt": 2}
+    settings["policy.optimizer.kwargs.lr"] = 1e-4  # The lag then shows less than a replica with old weights would.
     run, draw, memory, kills = Experiment(tmp_path, tiny_model, settings, rows=100), random.Random(0), [], 0
     victims = ["engine_0.log", "noise", "engine_1.log", "simple_agent", "vllm_model"] * 2
     draw.shuffle(victims)

@@ -31,11 +31,11 @@ def read_lines(path):
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=180, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
@@ -110,8 +110,8 @@ class Driver:
     def output(self):
         return self._output.read_text()
 
-    def until(self, condition):
-        wait_until(lambda: condition() or self.process.poll() is not None)
+    def until(self, condition, pause=0.05):
+        wait_until(lambda: condition() or self.process.poll() is not None, pause=pause)
         assert self.process.poll() is None, self.output
 
     def wait(self, seconds=300):

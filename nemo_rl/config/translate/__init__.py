@@ -125,13 +125,12 @@ def _respell(ours: Tree) -> None:
     """Values that they write another way, on the command line too."""
     if ours.get("policy.tokenizer.name") == ours["policy.model_name"]:
         del ours["policy.tokenizer.name"]
-    for key, nulls in {
-        "generation.top_k": (-1, 0),
-        "tokenizer.chat_template": ("default",),
-        "max_grad_norm": (0,),
-    }.items():
-        if ours.get(f"policy.{key}") in nulls:
-            ours[f"policy.{key}"] = None
+    for key, nulls in tables.NULLS.items():
+        if ours.get(key) in nulls:
+            ours[key] = None
+    for key in ("policy.hf_config_overrides", f"{tables.MEGATRON}.freeze_moe_router"):
+        if ours.get(key) is None:
+            ours.pop(key, None)
     if ours.get("grpo.val_period") == -1:
         ours["grpo.val_period"] = 0
     if (metric := ours.get("checkpointing.metric_name")) in tables.CHECKPOINT_METRICS:

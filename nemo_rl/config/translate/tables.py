@@ -101,7 +101,7 @@ NEEDS_TRANSFORMER_ENGINE = {
 
 _REWARD = "put the rule in your reward function or Gym's verifier"
 _LOGS = "use logger.wandb_enabled or logger.tensorboard_enabled"
-_OWN_CONFIG = "edit config.json in a copy of the model"
+_OWN_CONFIG = "use policy.hf_config_overrides"
 
 # What we lack: the value that leaves it off, as null and an empty value also do, and the nearest thing that we have.
 LACKING: dict[str, tuple[Any, str]] = {
@@ -166,6 +166,13 @@ OTHER_ALGORITHMS = ("sft", "dpo", "rm", "ppo", "distillation", "eval")
 
 TOOL_PARSERS = {"hermes": "hermes", "qwen3_coder": "qwen3_xml", "qwen3_xml": "qwen3_xml", "llama3_json": "llama3_json"}
 THINK_PARSERS = (None, "deepseek_r1", "qwen3", "nano_v3", "nemotron_v3")  # all read <think> tags
+
+# What they write for null.
+NULLS: dict[str, tuple[Any, ...]] = {
+    f"{GENERATION}.top_k": (-1, 0),
+    "policy.tokenizer.chat_template": ("default",),
+    "policy.max_grad_norm": (0,),
+}
 
 CHECKPOINT_METRICS = {
     "val_reward": "val:accuracy",
