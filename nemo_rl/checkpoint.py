@@ -1,6 +1,7 @@
 """Checkpoints: written aside, synced, published by one rename, and only then pruned. docs/outputs.md has the format."""
 
 import json
+import logging
 import math
 import os
 import re
@@ -13,6 +14,8 @@ from nemo_rl.concurrency import in_thread
 from nemo_rl.config.schema import Checkpointing
 from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.types import Json
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _STATE = "state.json"
@@ -29,6 +32,7 @@ class Progress:
 class Checkpoints:
     def __init__(self, config: Checkpointing) -> None:
         self._config, self._root = config, Path(config.checkpoint_dir).absolute()
+        self._metric = re.sub(r"^val:", "validation:", config.metric_name or "").replace(":", "/", 1)
         self._identity: dict[str, object] = {}
         steps = saved_steps(self._root) if config.enabled else []
         self.latest = self._folder(steps[-1]) if steps else None
@@ -67,14 +71,16 @@ class Checkpoints:
             shutil.rmtree(aside, ignore_errors=True)
             raise ComponentError("checkpoint", f"cannot write {folder}; earlier ones are intact. {error}") from None
         self.latest = folder
+        kind = self._metric.partition("/")[0]
+        if self._metric not in progress.metrics and any(name.startswith(f"{kind}/") for name in progress.metrics):
+            log.warning("checkpointing.metric_name: there is no %s, so the newest checkpoints are kept.", self._metric)
         await in_thread(self._prune, aside)
 
     def _prune(self, aside: Path) -> None:
         config, steps = self._config, saved_steps(self._root)
-        name = re.sub(r"^val:", "validation:", config.metric_name or "").replace(":", "/", 1)
 
         def merit(step: int) -> tuple[float, int]:
-            value = self._state(step)["progress"]["metrics"].get(name)
+            value = self._state(step)["progress"]["metrics"].get(self._metric)
             return (-math.inf if value is None else value if config.higher_is_better else -value), step
 
         for step in sorted(steps, key=merit, reverse=True)[config.keep_top_k or len(steps) :]:

@@ -14,6 +14,7 @@ from nemo_rl.checkpoint import Checkpoints, Progress
 from nemo_rl.concurrency import in_thread, unless
 from nemo_rl.config.schema import Config
 from nemo_rl.data.prompts import Prompts
+from nemo_rl.errors import ComponentError
 from nemo_rl.protocols import Engine, Policy, WeightSync
 from nemo_rl.rollout.dealer import Dealer
 from nemo_rl.rollout.episodes import Player
@@ -53,7 +54,7 @@ class Loop:
         if step == 0 and self.validation and self.config.grpo.val_at_start:
             await self.tracker.record(0, await unless(stop, self._validate(0)) or {})
         async with Scheduler(self.dealer, self._play, self.config.grpo, step) as scheduler:
-            while not scheduler.finished:
+            while not (scheduler.finished or stop.is_set()):
                 timings, started, idle = Timings(), time.perf_counter(), self.engine.idle_seconds
                 scheduler.admit(step)
                 with timings.measure("generation"):
@@ -61,23 +62,34 @@ class Loop:
                 if batch is None:
                     break
                 step += 1
-                groups = [with_advantages(group, self.config.grpo) for group in batch.kept]
-                lr = learning_rate(step, planned_steps(self.config, len(self.prompts)), self.config.policy)
                 async with self.weights.training():
                     with timings.measure("policy_training"):
-                        if limit := self.config.grpo.seq_logprob_error_threshold:
-                            groups = await without_drifted(self.policy, groups, limit, self.packing)
-                        update = await train(self.policy, groups, lr, self.config, self.packing)
+                        groups, update = await self._train(step, batch.kept)
                     with timings.measure("weight_sync"):
-                        await self.weights.publish(step)
+                        if not stop.is_set():  # It may have to wait for running requests.
+                            await self.weights.publish(step)
                 metrics = prefixed("train", train_metrics(groups, batch.rejected, step) | update)
                 metrics |= _timing_metrics(timings, started, self.engine.idle_seconds - idle, metrics)
-                if self._validation_due(step, scheduler.finished):
-                    metrics |= await self._validate(step)
-                await self.tracker.record(step, metrics, groups + batch.rejected)
-                if self.checkpoints.due(step):
-                    await self._save(step, metrics)
+                try:
+                    if self._validation_due(step, scheduler.finished):
+                        metrics |= await unless(stop, self._validate(step)) or {}
+                except ComponentError:  # A failed validation must not cost the steps before it.
+                    await self._finish(step, metrics, groups + batch.rejected, last=True)
+                    raise
+                await self._finish(step, metrics, groups + batch.rejected, last=False)
         if self.checkpoints.due(step, last=True):
+            await self._save(step, metrics)
+
+    async def _train(self, step: int, groups: list[Group]) -> tuple[list[Group], Metrics]:
+        groups = [with_advantages(group, self.config.grpo) for group in groups]
+        if limit := self.config.grpo.seq_logprob_error_threshold:
+            groups = await without_drifted(self.policy, groups, limit, self.packing)
+        lr = learning_rate(step, planned_steps(self.config, len(self.prompts)), self.config.policy)
+        return groups, await train(self.policy, groups, lr, self.config, self.packing)
+
+    async def _finish(self, step: int, metrics: Metrics, groups: list[Group], last: bool) -> None:
+        await self.tracker.record(step, metrics, groups)
+        if self.checkpoints.due(step, last):
             await self._save(step, metrics)
 
     async def _play(self, deal: int, row: int) -> tuple[Episode, ...]:

@@ -145,6 +145,9 @@ class Run(Job):
             log.warning("Async rollouts come from older weights: see loss_fn.use_importance_sampling_correction.")
         self._started = time.monotonic()
         self._prompts, self._validation = load_prompts(config.data)
+        saving, period = config.checkpointing, config.grpo.val_period
+        if self._validation and period and saving.save_period % period and (saving.metric_name or "").startswith("val"):
+            log.warning("checkpointing.save_period is no multiple of grpo.val_period: some checkpoints go unranked.")
 
     async def work(self) -> None:
         config, rows = self.config, len(self._prompts)

@@ -134,15 +134,13 @@ class _Check(Job):
         plan = make_plan(self.config, self.files.info, [Node(16 * max(len(gpus), 1), gpus)] * cluster.num_nodes)
         if not gpus:
             return "none; this trains on the CPU"
-        together = policy.generation.colocated.enabled and not plan.offload
-        peak = plan.trainer_bytes + plan.engine_bytes if together else max(plan.trainer_bytes, plan.engine_bytes)
         text = (
-            f"about {peak / GIB:.0f} of {size / GIB:.0f} GiB a GPU: {plan.trainer_bytes / GIB:.0f} for the trainer "
+            f"about {plan.peak_bytes / GIB:.0f} of {size / GIB:.0f} GiB a GPU: {plan.trainer_bytes / GIB:.0f} for the trainer "
             f"({len(plan.ranks)} ranks, micro-batches of {plan.micro_batch_tokens} tokens) and "
             f"{plan.engine_bytes / GIB:.0f} for engines ({len(plan.replicas)} replicas)"
             f"{', taking turns' if plan.offload else ''}"
         )
-        if peak > size:
+        if plan.peak_bytes > size:
             raise InputError(f"{text}. Use more GPUs, LoRA, or policy.megatron_cfg.activation_checkpointing")
         return text
 

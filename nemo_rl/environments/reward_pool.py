@@ -13,6 +13,7 @@ import psutil
 from nemo_rl.config.schema import Env
 from nemo_rl.errors import InputError, RolloutError
 from nemo_rl.runtime.children import Child, Children, scratch_folder
+from nemo_rl.runtime.nodes import count_cores
 from nemo_rl.types import Json
 
 _MAX_PROCESSES = 1024
@@ -27,14 +28,18 @@ class _Process:
 
     @property
     def computing(self) -> bool:
-        with suppress(psutil.Error):
-            return self.handle.status() == psutil.STATUS_RUNNING
+        """One that waits for its own child counts: crowded code graders would time out, and score that as wrong."""
+        pid = self.handle.pid
+        with suppress(psutil.Error, OSError):
+            running = self.handle.status() == psutil.STATUS_RUNNING
+            return running or bool(Path(f"/proc/{pid}/task/{pid}/children").read_text())
         return False
 
 
 class RewardPool:
     def __init__(self, config: Env, children: Children) -> None:
         self._config, self._children = config, children
+        self._cores = count_cores()
         self._server: Child | None = None
         self._all: list[_Process] = []
         self._idle: asyncio.LifoQueue[_Process] = asyncio.LifoQueue()
@@ -88,8 +93,8 @@ class RewardPool:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PATIENCE_S):
                         return await self._idle.get()
-                newest = self._all[-64:]
-                if len(self._all) < _MAX_PROCESSES and sum(each.computing for each in newest) < (os.cpu_count() or 1):
+                newest = self._all[-max(64, 2 * self._cores) :]
+                if len(self._all) < _MAX_PROCESSES and sum(each.computing for each in newest) < self._cores:
                     break
             return await self._fork() if self._idle.empty() else self._idle.get_nowait()
 

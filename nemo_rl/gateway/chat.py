@@ -1,13 +1,15 @@
 """One model call, within the limits of the run and of its rollout."""
 
+import asyncio
 import logging
 import math
 import uuid
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 from nemo_rl.config.schema import Config
 from nemo_rl.errors import ComponentError, ContextOverflowError
@@ -32,6 +34,7 @@ class Session:
     turns: int = 0  # the calls that got a reply; Gym repeats one that fails
     truncated: bool = False
     error: str | None = None  # Gym 0.4.0 does not pass the text of a 500 on
+    waiting: set[asyncio.Task[Any] | None] = field(default_factory=set)  # for the engine
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Chat:
             yield session
         finally:
             del self._sessions[session.id]
+            for task in filter(None, session.waiting):  # Gym 0.4.0 would wait for ever, and so would a weight update.
+                task.cancel()
 
     def session_of(self, request: ChatRequest) -> Session:
         if (key := request.metadata.get(ROLLOUT_KEY)) is None:
@@ -79,7 +84,11 @@ class Chat:
         max_tokens = min(room, policy.max_new_tokens, request.max_completion_tokens or request.max_tokens or room)
         seed = derive_seed(session.seed, session.calls, request.seed or 0)
         session.calls += 1
-        generation = await self._engine.generate(GenerationRequest(prompt_ids, max_tokens, seed, session.group))
+        session.waiting.add(asyncio.current_task())
+        try:
+            generation = await self._engine.generate(GenerationRequest(prompt_ids, max_tokens, seed, session.group))
+        finally:
+            session.waiting.discard(asyncio.current_task())
         if not (0 < len(generation.token_ids) == len(generation.logprobs) and math.isfinite(sum(generation.logprobs))):
             raise ComponentError("engine", "its reply is empty, or lacks a finite logprob for each token")
         session.turns += 1

@@ -123,7 +123,7 @@ class PolicyWorker(ABC):
         if rank == 0:
             (folder / "optimizer" / "optimizer.json").write_text(json.dumps({"updates": self._updates}))
 
-    def offload(self) -> None:
+    def offload(self, gradients_only: bool = False) -> None:
         """Give up device memory. Storages are emptied in place, so that every view of them stays valid."""
         if self.spec.device != "cuda":
             return
@@ -131,7 +131,7 @@ class PolicyWorker(ABC):
         for optimizer in self.optimizers():
             kept += [param for group in optimizer.param_groups for param in group["params"]]
             kept += [value for state in optimizer.state.values() for value in state.values()]
-        for tensors, keep in ((zeroed, False), (kept, True)):
+        for tensors, keep in ((zeroed, False), ([] if gradients_only else kept, True)):
             for tensor in tensors:
                 storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
                 if tensor.is_cuda and (size := storage.nbytes()):
@@ -140,7 +140,7 @@ class PolicyWorker(ABC):
                         copy.untyped_storage().copy_(storage)
                     self._parked.append((storage, size, copy))
                     storage.resize_(0)
-        self.release_cache()
+        torch.cuda.empty_cache()
 
     def onload(self) -> None:
         for storage, size, copy in self._parked:
@@ -150,9 +150,6 @@ class PolicyWorker(ABC):
             else:
                 storage.copy_(copy.untyped_storage())
         self._parked.clear()
-
-    def release_cache(self) -> None:
-        torch.cuda.empty_cache()
 
     def _states(self) -> tuple[str, ...]:
         if self.is_adam:

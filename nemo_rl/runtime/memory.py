@@ -31,13 +31,17 @@ class Memory:
         self.engine = size * width // engine_split + _ENGINE_EXTRA
 
         has_reference = config.loss_fn.reference_policy_kl_penalty > 0
+        gathered = bool(model.plain_reason) and ranks > 1  # In the plain layout, FSDP gathers all layers at once.
         if policy.backend == "megatron":  # weights and gradients on every share; the optimizer divided among them
-            states = size * (width + 4 + width * has_reference) * shares // ranks + size * 12 // ranks
+            lasting = size * width * (1 + has_reference) * shares // ranks + size * 12 // ranks
+            in_update = size * 4 * shares // ranks
         elif policy.lora_cfg.enabled:
-            states = size * width // ranks
+            lasting, in_update = size * width // ranks, size * width * gathered
         else:  # all divided, and the rounded copy of the weights that the backward pass keeps
-            states = size * (16 + 4 * has_reference) // ranks + size * width
-        self._states = states + _TRAINER_EXTRA
+            lasting = size * (12 + 4 * has_reference) // ranks
+            in_update = size * 4 // ranks + size * (width + 8 * gathered)
+        self.trainer_at_rest = lasting + _TRAINER_EXTRA
+        self._states = self.trainer_at_rest + in_update
         whole = len(model.windows) * 4 * model.hidden_size * width  # The norms' stay whole on every rank.
         self._token = whole + (token_bytes(model, width) - whole) // megatron.tensor_model_parallel_size
         if megatron.activation_checkpointing:

@@ -27,6 +27,10 @@ class Node:
     versions: dict[str, str] = field(default_factory=dict)
 
 
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def count_gpus() -> int:
     """Asks the driver alone, which is quick and takes no GPU memory."""
     count = ctypes.c_int(0)
@@ -46,9 +50,8 @@ def survey(address: str = "127.0.0.1", gpus: int = 0) -> Node:
         ids = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
         found = [Gpu(ids[index], *torch.cuda.mem_get_info(index)) for index in range(gpus)]
     owners = [name for name, entries in psutil.net_if_addrs().items() if any(e.address == address for e in entries)]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     interface = owners[0] if owners else socket.if_indextoname(1)
-    return Node(cores, tuple(found), address, interface, versions())
+    return Node(count_cores(), tuple(found), address, interface, versions())
 
 
 def versions() -> dict[str, str]:

@@ -21,6 +21,7 @@ class Plan:
     offload: bool
     trainer_bytes: int = 0  # expected on a GPU that trains, at the peak
     engine_bytes: int = 0  # expected on a GPU that generates, for all its replicas
+    peak_bytes: int = 0  # expected on any one GPU
 
 
 def make_plan(config: Config, model: ModelInfo, nodes: Sequence[Node]) -> Plan:
@@ -51,6 +52,7 @@ def make_plan(config: Config, model: ModelInfo, nodes: Sequence[Node]) -> Plan:
     engine = EngineSpec(config, model, "cuda", precision, sequences, kv_bytes, share, offload)
     beside = per_gpu * GIB if offload else engine_bytes if colocated else 0
     cap = memory.budget - beside - GIB if config.cluster.gpu_memory_gib else None
+    syncing = memory.trainer_at_rest + per_gpu * memory.engine if offload else 0
     return Plan(
         ranks=[
             (PolicySpec(config, model, "cuda", precision, rank, len(training), cap, nodes[place.node].address), place)
@@ -62,6 +64,7 @@ def make_plan(config: Config, model: ModelInfo, nodes: Sequence[Node]) -> Plan:
         offload=offload,
         trainer_bytes=memory.trainer(tokens),
         engine_bytes=engine_bytes,
+        peak_bytes=max(memory.trainer(tokens) + beside, engine_bytes, syncing),
     )
 
 

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from nemo_rl.errors import ComponentError
 from nemo_rl.runtime.workers import Worker, WorkerDiedError
 from nemo_rl.types import Generation, GenerationRequest
 
@@ -46,8 +47,12 @@ class Replicas:
         """New requests wait meanwhile, and for good if this fails. With `drain`, the running ones finish first."""
         was_open = self._open.is_set()
         self._open.clear()
-        if drain:
-            await self._idle.wait()
+        try:
+            if drain:
+                await asyncio.wait_for(self._idle.wait(), self.workers[0].timeout_s)
+        except TimeoutError:
+            busy = next(self.workers[index].name for index, load in self._loads.items() if load)
+            raise ComponentError(busy, "its requests did not finish within cluster.worker_timeout_s") from None
         yield
         if was_open:
             self._open.set()

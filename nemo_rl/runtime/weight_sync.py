@@ -31,7 +31,7 @@ class BucketSync:
     async def publish(self, version: int) -> None:
         self.version = version
         if self._plan.offload:
-            await call_all(self._ranks, "release_cache")
+            await call_all(self._ranks, "offload", True)  # The engines' weights take the gradients' room.
             await self._tell("wake", True)
         async with self._replicas.held(drain=not self._in_flight):
             await self._with_living(self._send)

@@ -9,8 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_rl.errors import ComponentError, InputError
+from nemo_rl.runtime.nodes import count_cores
 from tests.rig import megatron_cpu, oracle
-from tests.rig.launch import Experiment, read_lines
+from tests.rig.launch import REWARDS, Experiment, read_lines
 from tests.rig.models import VOCAB_ROWS, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -177,3 +178,17 @@ async def test_lora_reaches_the_engine_and_resumes(tmp_path, tiny_model):
 async def test_a_reward_that_cannot_be_loaded_is_an_input_error(tmp_path, tiny_model, reward):
     with pytest.raises(InputError, match=r"env\.reward: cannot load"):
         await Experiment(tmp_path, tiny_model, {"env.reward": reward}).run()
+
+
+async def test_a_failed_validation_ends_the_run_only_after_saving_it(tmp_path, tiny_model):
+    (broken := tmp_path / "validation.jsonl").write_text('{"prompt": "Hi", "do": "raise"}')
+    run = Experiment(tmp_path, tiny_model, {"data.validation.data_path": broken, "grpo.val_period": 2})
+    with pytest.raises(ComponentError, match="validation at step 2"):
+        await run.run()
+    assert len(run.metrics) == 2 and (run.saves / "step_2").is_dir()
+
+
+async def test_rewards_that_run_programs_are_not_crowded_beyond_the_cores(tmp_path, tiny_model):
+    settings = {"env.reward": f"{REWARDS}:process_id", "grpo.num_prompts_per_step": 4 * count_cores()}
+    run = await Experiment(tmp_path, tiny_model, {**settings, "grpo.max_num_steps": 1}, 4 * count_cores()).run()
+    assert count_cores() <= len({episode["reward"] for episode in run.episodes()}) <= 3 * count_cores()

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import subprocess
 import time
 import zlib
 
@@ -21,3 +22,8 @@ def noise(text, row):
     if action == "exit":
         os._exit(1)
     return {"nan": math.nan, "none": None, "constant": 0.7}.get(action, value)
+
+
+def process_id(text, row):
+    subprocess.run(["sleep", "0.2"], check=True)
+    return os.getpid()

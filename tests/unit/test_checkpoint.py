@@ -53,3 +53,10 @@ def test_a_newer_or_foreign_checkpoint_is_refused(tmp_path, state, message):
     (tmp_path / "step_3/state.json").write_text(json.dumps(state))
     with pytest.raises(InputError, match=message):
         reopen(tmp_path)
+
+
+async def test_a_metric_that_the_run_does_not_have_draws_a_warning(tmp_path, caplog):
+    await reopen(tmp_path).save(Progress(1, metrics={"train/reward": 1.0}), write)
+    assert not caplog.text
+    await reopen(tmp_path, metric_name="train:rewrad").save(Progress(2, metrics={"train/reward": 1.0}), write)
+    assert "no train/rewrad" in caplog.text

@@ -60,5 +60,5 @@ def test_what_cannot_be_placed_is_refused_by_name(settings, gpus, key):
 
 def test_trainer_and_engines_take_turns_only_when_they_do_not_fit_together():
     roomy, tight = plan({}), plan({"cluster.gpu_memory_gib": 36})
-    assert not roomy.offload and roomy.trainer_bytes + roomy.engine_bytes < 79 * GIB
-    assert tight.offload and max(tight.trainer_bytes, tight.engine_bytes) < 36 * GIB
+    assert not roomy.offload and roomy.peak_bytes == roomy.trainer_bytes + roomy.engine_bytes < 79 * GIB
+    assert tight.offload and tight.peak_bytes < 36 * GIB

@@ -115,3 +115,13 @@ async def test_a_group_stays_on_its_replica_new_ones_go_to_the_least_loaded_and_
     assert await homes([0, 0, 0, 1, 2, 3, 0, 1]) == "aaabbbab"
     dying.add("a")
     assert await homes([0, 1, 4, 5]) == "bbbb"
+
+
+async def test_a_weight_update_does_not_wait_for_ever_for_a_hung_replica():
+    replicas = Replicas([Worker("engine 0", lambda *_: asyncio.Event().wait(), timeout_s=0.05)])
+    request = asyncio.create_task(replicas.generate(GenerationRequest([1], 1, 0)))
+    await turns(3)
+    with pytest.raises(ComponentError, match="engine 0: its requests did not finish"):
+        async with replicas.held(drain=True):
+            pass
+    request.cancel()
