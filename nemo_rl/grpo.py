@@ -22,7 +22,7 @@ from nemo_rl.rollout.scheduler import Scheduler
 from nemo_rl.tracking.metrics import Metrics, Timings, prefixed, train_metrics, validation_metrics
 from nemo_rl.tracking.tracker import Tracker
 from nemo_rl.training import train, without_drifted
-from nemo_rl.types import Episode
+from nemo_rl.types import Episode, Group
 
 
 def planned_steps(config: Config, rows: int) -> int:

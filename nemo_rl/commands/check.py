@@ -135,7 +135,8 @@ class _Check(Job):
         if not gpus:
             return "none; this trains on the CPU"
         text = (
-            f"about {plan.peak_bytes / GIB:.0f} of {size / GIB:.0f} GiB a GPU: {plan.trainer_bytes / GIB:.0f} for the trainer "
+            f"about {plan.peak_bytes / GIB:.0f} of {size / GIB:.0f} GiB a GPU: "
+            f"{plan.trainer_bytes / GIB:.0f} for the trainer "
             f"({len(plan.ranks)} ranks, micro-batches of {plan.micro_batch_tokens} tokens) and "
             f"{plan.engine_bytes / GIB:.0f} for engines ({len(plan.replicas)} replicas)"
             f"{', taking turns' if plan.offload else ''}"

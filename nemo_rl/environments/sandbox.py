@@ -45,10 +45,8 @@ class Sandbox:
         with theirs:
             self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=2**24)
             # Neither one of `Children` nor asyncio's: both would be killed while there is still deleting to do.
-            command, env = [sys.executable, "-P", str(_KEEPER)], self._children.env
-            self._keeper = subprocess.Popen(
-                command, stdin=theirs, stdout=theirs, stderr=theirs, env=env, start_new_session=True
-            )
+            command, env, end = [sys.executable, "-P", str(_KEEPER)], self._children.env, theirs.fileno()
+            self._keeper = subprocess.Popen(command, stdin=end, stdout=end, stderr=end, env=env, start_new_session=True)
         self._writer.write(json.dumps(self._orders()).encode() + b"\n")
         log.info("This run's sandboxes have the label %s=%s.", RUN_LABEL, self._label[RUN_LABEL])
         await first(self._listen(), self._pulse(self._writer))
