@@ -39,6 +39,9 @@ class WeightSync(Protocol):
 
 
 class Environment(Protocol):
+    def __str__(self) -> str:
+        """What a rollout waits for, as a message would name it."""
+
     async def start(self) -> None: ...
 
     async def run(self, rollout: Rollout) -> Outcome:

@@ -39,7 +39,7 @@ class GymEnvironment:
             "policy_model_name": config.policy.model_name,
         }
         self._servers = None if gym.url or gym.sandbox.url else GymServers(gym, policy, config.grpo.in_flight, children)
-        self._client = GymClient()
+        self._client, self._name = GymClient(), "Gym"
         self._gym: Supervisor | HostedGym | RunningGym
         if self._servers:
             self._gym = Supervisor(self._servers)
@@ -48,8 +48,12 @@ class GymEnvironment:
         else:
             self._gym = RunningGym(gym, self._client.http)
 
+    def __str__(self) -> str:
+        return self._name
+
     async def start(self) -> None:
         agents = self._client.agents = await self._gym.start()
+        self._name = self._redact(f"Gym at {', '.join(urls[0] for urls in agents.values())}")
         names = ", ".join(agents) or "none"
         for name, where in self._wanted.items():
             if name is None and len(agents) != 1:

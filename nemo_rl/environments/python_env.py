@@ -15,6 +15,9 @@ class PythonEnvironment:
     def __init__(self, config: Env, chat: Awaitable[Chat], children: Children) -> None:
         self._pending_chat, self._rewards = chat, RewardPool(config, children)
 
+    def __str__(self) -> str:
+        return "the engine and the reward function"
+
     async def start(self) -> None:
         await self._rewards.start()
         self._chat = await self._pending_chat

@@ -15,11 +15,14 @@ from nemo_rl.types import Episode, Group, Outcome, Prompt, Rollout, derive_seed
 
 log = logging.getLogger(__name__)
 
+_PATIENCE_S = 300
+
 
 class Player:
     def __init__(self, environment: Environment, config: Config) -> None:
         self._environment, self._config = environment, config
         self._slots = asyncio.Semaphore(config.env.max_concurrency)
+        self._warned: set[str] = set()
 
     async def play(self, prompt: Prompt, group: int, count: int, stream: str = "train") -> tuple[Episode, ...]:
         """`count` samples of one prompt. Their seeds depend on `stream` and `group`, never on timing."""
@@ -38,17 +41,33 @@ class Player:
         return groups
 
     async def _episode(self, prompt: Prompt, group: int, seed: int) -> Episode:
-        env = self._config.env
-        for attempt in range(env.max_retries + 1):
+        for attempt in range(self._config.env.max_retries + 1):
             try:
-                async with self._slots, asyncio.timeout(env.rollout_timeout_s):
-                    return self._score(await self._environment.run(Rollout(prompt, group, derive_seed(seed, attempt))))
-            except TimeoutError:
-                error = f"no result within env.rollout_timeout_s={env.rollout_timeout_s:g}"
+                async with self._slots:
+                    return self._score(await self._attempt(Rollout(prompt, group, derive_seed(seed, attempt))))
             except RolloutError as failure:
                 error = str(failure)
-            log.debug("Row %d, attempt %d: %s", prompt.row, attempt + 1, error)
+            self._warn_once("failure", f"A first attempt at a rollout has failed. Row {prompt.row}: {error:.500}")
         return Episode("failed", error=error)
+
+    async def _attempt(self, rollout: Rollout) -> Outcome:
+        limit, where = self._config.env.rollout_timeout_s, self._environment
+        patience = min(limit / 2, _PATIENCE_S)
+        message = f"Row {rollout.prompt.row} has waited {patience:g} s for {where}, and may wait {limit:g} s."
+        reminder = asyncio.get_running_loop().call_later(patience, self._warn_once, "wait", message)
+        try:
+            async with asyncio.timeout(limit):
+                return await self._environment.run(rollout)
+        except TimeoutError:
+            raise RolloutError(f"no result from {where} within env.rollout_timeout_s={limit:g}") from None
+        finally:
+            reminder.cancel()
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        """At once, since the step that would report it may be far off."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning("%s", message)
 
     def _score(self, outcome: Outcome) -> Episode:
         if not math.isfinite(outcome.reward):
