@@ -23,7 +23,7 @@ def read_csv(path: Path, prompt_columns: Sequence[str]) -> Iterator[tuple[str, J
     with open_text(path) as file:
         header_line, separator, header, padded = _find_header(path, file, wanted)
         names = [cell.strip().lower() for cell in header]
-        if changed := [cell.strip() for cell in header if cell != cell.lower()]:
+        if changed := [cell.strip() for cell in header if cell != cell.lower() and cell.isprintable()]:
             logging.getLogger(__name__).warning("%s: column names are read in lower case: %s", path, ", ".join(changed))
         file.seek(0)
         line, size = header_line + 1, 0
