@@ -342,7 +342,7 @@ def test_named_datasets_are_read_from_stand_ins_for_the_hub(monkeypatch, tmp_pat
     for name, rows in files.items():
         Path("hub", name).parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(pa.Table.from_pylist(rows), Path("hub", name))
-    monkeypatch.setattr(sources, "_download", lambda source: (tmp_path / "hub", source.removeprefix("hf://datasets/")))
+    monkeypatch.setattr(sources.HubFiles, "folder", lambda files: tmp_path / "hub" / files.repo)
     own = {"dataset_name": "ResponseDataset", "data_path": "me/sums", "split": "test"}
     keys = {
         "data.train": [{"dataset_name": "OpenMathInstruct-2"}, own],
