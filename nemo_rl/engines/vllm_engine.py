@@ -17,6 +17,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from nemo_rl.runtime.transport import Link, Manifest, Receiver
 from nemo_rl.types import EngineSpec, Generation, GenerationRequest
 
+_SMALL_MODEL = 4e9  # parameters. A larger one's GPU work hides vLLM's own scheduling.
+
 
 def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
     policy = spec.config.policy
@@ -30,6 +32,7 @@ def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
         logprobs_mode="processed_logprobs",  # the default ignores temperature, top-p and top-k
         max_model_len=policy.max_total_sequence_length,
         max_num_seqs=spec.max_sequences,
+        max_cudagraph_capture_size=max(spec.max_sequences, 256),  # The default stops at 512.
         max_num_batched_tokens=max(16384, spec.max_sequences),
         tensor_parallel_size=policy.generation.vllm_cfg.tensor_parallel_size,
         distributed_executor_backend="mp" if policy.generation.vllm_cfg.tensor_parallel_size > 1 else None,
@@ -39,10 +42,19 @@ def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
         enable_sleep_mode=spec.sleeps,
         enforce_eager=policy.generation.vllm_cfg.enforce_eager,
         worker_extension_cls=f"{__name__}.WeightLoader",
-        disable_log_stats=True,
         # On some GPUs the default rearranges experts' weights after loading, and an update would scramble them.
         moe_backend="triton" if any(".experts." in name for name in spec.model.weight_shapes) else "auto",
     )
+
+
+def engine_config(spec: EngineSpec) -> Any:
+    config = engine_args(spec).create_engine_config()
+    plain = config.model_config.enforce_eager or config.parallel_config.world_size > 1 or not config.use_v2_model_runner
+    if spec.model.num_parameters < _SMALL_MODEL and not plain:
+        config.scheduler_config.async_scheduling = False
+        config.scheduler_config.scheduler_cls = "nemo_rl.engines.vllm_bursts.BurstScheduler"
+        config.parallel_config.worker_cls = "nemo_rl.engines.vllm_bursts.BurstWorker"
+    return config
 
 
 def sampling_params(spec: EngineSpec, request: GenerationRequest) -> SamplingParams:
@@ -56,8 +68,10 @@ def sampling_params(spec: EngineSpec, request: GenerationRequest) -> SamplingPar
         stop_token_ids=list(spec.model.stop_token_ids),
         ignore_eos=True,  # Only our list ends a reply.
         logprobs=0,
+        flat_logprobs=True,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
+        skip_clone=True,
     )
 
 
@@ -68,7 +82,7 @@ class VllmEngine:
         self._asleep: set[str] = set()
 
     async def load(self) -> None:
-        self._llm = AsyncLLM.from_engine_args(engine_args(self._spec))
+        self._llm = AsyncLLM.from_vllm_config(engine_config(self._spec), disable_log_stats=True)
         self._watchdog = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
@@ -93,8 +107,9 @@ class VllmEngine:
             self._follow_core()
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with {output.finish_reason}")
-        tokens = list(output.token_ids)
-        return Generation(tokens, [entry[token].logprob for token, entry in zip(tokens, output.logprobs, strict=True)])
+        if output.logprobs.token_ids != output.token_ids:
+            raise RuntimeError("vLLM's logprobs are not those of the tokens that it sampled")
+        return Generation(output.token_ids, output.logprobs.logprobs)
 
     async def connect(self, links: list[Link]) -> None:
         await self._llm.collective_rpc("connect_weights", args=(pickle.dumps(links),))

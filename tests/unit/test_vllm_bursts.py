@@ -1,0 +1,214 @@
+"""Bursts under vLLM's real scheduler, block pool and output processor. Only the GPU is simulated."""
+
+import random
+import zlib
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.rig.models import make_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
+BLOCK, CONTEXT, STOPS = 16, 200, [2, 5]
+
+
+def predict(context, seed):
+    """A model whose every token and logprob depends on the whole context."""
+    value = zlib.crc32(repr((context, seed)).encode())
+    return value % 240, -float(value % 1024)
+
+
+def wanted(prompt, limit, seed):
+    tokens, logprobs = [], []
+    while len(tokens) < limit and len(prompt + tokens) < CONTEXT and not set(tokens) & set(STOPS):
+        token, logprob = predict(prompt + tokens, seed)
+        tokens, logprobs = [*tokens, token], [*logprobs, logprob]
+    return tokens, logprobs, "stop" if tokens[-1] in STOPS else "length"
+
+
+class Runner:
+    """As the V2 runner, it keeps each sequence's length itself. Context is read back through the block table."""
+
+    is_pooling_model = False
+
+    def __init__(self):
+        self.slots, self.sequences, self.under_way, self.steps = {}, {}, 0, 0
+
+    def execute_model(self, step, _):
+        for name in step.finished_req_ids | (step.preempted_req_ids or set()):
+            self.sequences.pop(name, None)
+        for new in step.scheduled_new_reqs:
+            self.sequences[new.req_id] = SimpleNamespace(
+                tokens=list(new.prefill_token_ids),
+                computed=new.num_computed_tokens,
+                blocks=list(new.block_ids[0]),
+                seed=new.sampling_params.seed,
+            )
+        old = step.scheduled_cached_reqs
+        for name, computed, blocks in zip(old.req_ids, old.num_computed_tokens, old.new_block_ids, strict=True):
+            assert self.sequences[name].computed == computed
+            self.sequences[name].blocks += blocks[0] if blocks else []
+        self.work = step.num_scheduled_tokens
+
+    def sample_tokens(self, _):
+        from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+
+        self.steps, self.under_way = self.steps + 1, self.under_way + 1
+        assert self.under_way <= 2
+        for name, count in self.work.items():
+            own = self.sequences[name]
+            for position in range(own.computed, own.computed + count):
+                self.slots[own.blocks[position // BLOCK], position % BLOCK] = own.tokens[position]
+            own.computed += count
+        names, sampled, table = sorted(self.work), [], []  # not in the scheduler's order
+        for own in map(self.sequences.get, names):
+            table.append(
+                predict([self.slots[own.blocks[i // BLOCK], i % BLOCK] for i in range(own.computed)], own.seed)
+            )
+            sampled.append([table[-1][0]] if own.computed == len(own.tokens) else [])
+            own.tokens += sampled[-1]
+            assert len(own.tokens) <= CONTEXT
+        columns = np.array(table)
+        logprobs = LogprobsLists(columns[:, :1].astype(int), columns[:, 1:], np.ones(len(names), int))
+
+        def get_output():
+            self.under_way -= 1
+            return ModelRunnerOutput(names, {name: row for row, name in enumerate(names)}, sampled, logprobs)
+
+        return SimpleNamespace(get_output=get_output)
+
+
+class Core:
+    def __init__(self, model, blocks=500, sequences=32, batch_tokens=2048):
+        from vllm import config as c
+        from vllm.utils.hashing import sha256
+        from vllm.v1 import kv_cache_interface as kv
+        from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+        from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+        from vllm.v1.engine.output_processor import OutputProcessor
+        from vllm.v1.structured_output import StructuredOutputManager
+
+        from nemo_rl.engines.vllm_bursts import BurstScheduler, BurstWorker
+
+        limits = {"max_num_seqs": sequences, "max_num_batched_tokens": batch_tokens, "max_model_len": CONTEXT}
+        config = c.VllmConfig(
+            model_config=c.ModelConfig(model=model, skip_tokenizer_init=True, max_model_len=CONTEXT),
+            device_config=c.DeviceConfig("cpu"),
+            cache_config=c.CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
+            scheduler_config=c.SchedulerConfig(is_encoder_decoder=False, async_scheduling=False, **limits),
+        )
+        config.cache_config.num_gpu_blocks = blocks
+        register_all_kvcache_specs(config)
+        init_none_hash(sha256)
+        layer = kv.FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+        cache = kv.KVCacheConfig(blocks, [], [kv.KVCacheGroupSpec(["layer"], layer)])
+        self.scheduler = BurstScheduler(config, cache, StructuredOutputManager(config), BLOCK)
+        self.worker, self.runner = BurstWorker.__new__(BurstWorker), Runner()
+        vars(self.worker).update(vllm_config=config, model_runner=self.runner, profiler=None, _pp_send_work=[])
+        self.scheduler.use_v2_model_runner = self.worker.use_v2_model_runner = True
+        self.hasher, self.front = get_request_block_hasher(BLOCK, sha256), OutputProcessor(None, log_stats=False)
+        self.asked, self.replies, self.cached, self.seen = {}, {}, {}, Counter()
+
+    def add(self, prompt, limit, seed):
+        from vllm.v1.engine import EngineCoreRequest
+        from vllm.v1.request import Request
+
+        from nemo_rl.engines.vllm_engine import sampling_params
+        from tests.rig.configs import make_config
+
+        spec = SimpleNamespace(config=make_config(), model=SimpleNamespace(stop_token_ids=STOPS))
+        name, params = str(len(self.asked)), sampling_params(spec, SimpleNamespace(max_tokens=limit, seed=seed))
+        request = EngineCoreRequest(name, list(prompt), None, params, None, 0, None, None, None, external_req_id=name)
+        self.asked[name] = (prompt, limit, seed)
+        self.front.add_request(request, None)
+        self.scheduler.add_request(Request.from_engine_core_request(request, self.hasher))
+        return name
+
+    def step(self, meanwhile=lambda: None):
+        scheduled = self.scheduler.schedule()
+        self.seen.update([type(scheduled).__name__, *["preempted"] * len(scheduled.preempted_req_ids)])
+        self.cached |= {new.req_id: new.num_computed_tokens for new in scheduled.scheduled_new_reqs}
+        self.worker.execute_model(scheduled)
+        if not scheduled.num_scheduled_tokens:
+            return
+        result = self.worker.sample_tokens(None)
+        result = result.get_output() if isinstance(result, SimpleNamespace) else result
+        meanwhile()
+        for message in self.scheduler.update_from_output(scheduled, result).values():
+            for done in self.front.process_outputs(message.outputs).request_outputs:
+                [reply] = done.outputs
+                assert reply.logprobs.token_ids == reply.token_ids
+                self.replies[done.request_id] = (reply.token_ids, reply.logprobs.logprobs, reply.finish_reason)
+
+    def drain(self):
+        while self.scheduler.has_requests():
+            self.step()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    pytest.importorskip("vllm")
+    return str(make_model(tmp_path_factory.mktemp("bursts")))
+
+
+@pytest.fixture(autouse=True)
+def one_stage(model, monkeypatch):
+    monkeypatch.setattr("vllm.v1.worker.gpu_worker.get_pp_group", lambda: SimpleNamespace(is_first_rank=True))
+
+
+@pytest.mark.parametrize(
+    ("limits", "must_see"),
+    [
+        ({}, "Burst"),
+        ({"blocks": 24}, "preempted"),
+        ({"batch_tokens": 50}, "SchedulerOutput"),
+        ({"sequences": 3}, "Burst"),
+    ],
+    ids=["roomy", "small cache", "chunked prompts", "queue"],
+)
+def test_replies_are_those_of_decoding_token_by_token(model, limits, must_see):
+    from vllm.v1.request import RequestStatus
+
+    core, rng, aborted = Core(model, **limits), random.Random(0), set()
+
+    def abort_one():
+        if core.scheduler.running and rng.random() < 0.1:
+            aborted.add(name := rng.choice(core.scheduler.running).request_id)
+            core.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
+    for _ in range(60):
+        prompt = [rng.randrange(120) for _ in range(rng.choice([1, 15, 16, 17, 33, 60, 170, CONTEXT - 1]))]
+        if core.replies and rng.random() < 0.5:  # a later turn, which finds what a burst left in the cache
+            earlier = rng.choice(list(core.replies))
+            prompt = (core.asked[earlier][0] + core.replies[earlier][0] + prompt[:3])[: CONTEXT - 1]
+        for _ in range(3):
+            core.add(prompt, rng.choice([1, 8, 9, 40, 41, 500, 500]), rng.randrange(2**60))
+        for _ in range(rng.randrange(4)):
+            core.step(abort_one)
+        if not limits and rng.random() < 0.1:  # as a weight update may
+            assert core.scheduler.reset_prefix_cache(reset_running_requests=True)
+    core.drain()
+    assert core.replies == {name: wanted(*asked) for name, asked in core.asked.items() if name not in aborted}
+    assert aborted and core.seen[must_see] >= 5
+    assert core.scheduler.kv_cache_manager.usage == 0
+
+
+def test_a_long_reply_takes_few_passes_of_the_scheduler_and_is_cached_for_the_next_turn(model):
+    core = Core(model)
+    seed = next(seed for seed in range(999) if len(wanted([7], 100, seed)[0]) == 100)
+    first = core.add([7], 100, seed)
+    core.drain()
+    assert (core.seen["Burst"], core.runner.steps) == (4, 100)
+    second = core.add([7, *core.replies[first][0], 9], 1, 0)
+    core.drain()
+    assert core.cached[second] == 100 // BLOCK * BLOCK
+
+
+def test_a_burst_ends_once_every_reply_has_stopped(model):
+    core = Core(model)
+    core.add([7], 100, next(seed for seed in range(999) if len(wanted([7], 100, seed)[0]) == 11))
+    core.drain()
+    assert core.runner.steps == 12
