@@ -1,6 +1,7 @@
 """Wires a run together, and takes it apart again: success, error and signal all unwind the same exit stack."""
 
 import asyncio
+import gc
 import importlib.util
 import logging
 import resource
@@ -184,6 +185,8 @@ class Run(Job):
         if (seconds := config.checkpointing.must_save_after_s) is not None:
             asyncio.get_running_loop().call_later(self._started + seconds - time.monotonic(), stop.set)
         self.saves_on = stop if config.checkpointing.enabled else None
+        gc.freeze()  # Each full collection would walk all that was imported, for a third of a second.
+        self.stack.callback(gc.unfreeze)
         await fleet.supervise(loop.run(stop))
         log.info("The logs are in %s.", config.logger.log_dir)
         if checkpoints.latest:

@@ -1,8 +1,10 @@
 """Workers as Ray actors, on a cluster of our own or on one that is already running."""
 
 import asyncio
+import gc
 import logging
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from nemo_rl.config.schema import Cluster
 from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.runtime.children import Children, is_inherited
 from nemo_rl.runtime.local_ray import CLIENT_ENV, COMMON_ENV, LocalRay
+from nemo_rl.runtime.mailbox import Desk, Mailbox
 from nemo_rl.runtime.nodes import Node, count_gpus, survey, versions
 from nemo_rl.runtime.placement import Place, ray_address
 from nemo_rl.runtime.workers import Host, Worker, WorkerDiedError
@@ -41,6 +44,17 @@ class _Actor(Host):
         with log.open("ab") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
+        self._desk = Desk(partial(self.call, "generate"))
+
+    async def call(self, method: str, *args: Any) -> Any:
+        result = await super().call(method, *args)
+        if method == "load":
+            gc.collect()
+            gc.freeze()  # Each full collection would walk all that was imported, for a third of a second.
+        return result
+
+    async def mail(self, method: str, *args: Any) -> Any:
+        return await getattr(self._desk, method)(*args)
 
 
 def _survey(gpus: int) -> Node:
@@ -51,6 +65,7 @@ class Actors:
     def __init__(self, config: Cluster, children: Children) -> None:
         self._config, self._children, self._ray = config, children, LocalRay("ray", children, children.env)
         self._actors: dict[str, Any] = {}
+        self._mailboxes: list[Mailbox] = []
 
     async def start(self) -> list[Node]:
         """Reserves the run's nodes."""
@@ -96,8 +111,8 @@ class Actors:
         log = self._children.log_dir / f"{name.replace(' ', '_')}.log"
         actor = self._actors[name] = ray.remote(_Actor).options(**options).remote(self._env(place, threads), log)
 
-        async def invoke(method: str, *args: Any) -> Any:
-            reference = actor.call.remote(method, *args)
+        async def send(entry: Any, *args: Any) -> Any:
+            reference = entry.remote(*args)
             try:
                 return await reference
             except asyncio.CancelledError:
@@ -110,11 +125,20 @@ class Actors:
             except ray.exceptions.RayError as error:
                 raise WorkerDiedError(name, f"its process died. Its output is in {log}. Ray says: {error}") from None
 
+        self._mailboxes.append(mailbox := Mailbox(partial(send, actor.mail)))
+
+        async def invoke(method: str, *args: Any) -> Any:
+            if method == "generate":
+                return await mailbox.call(*args)
+            await mailbox.delivered()
+            return await send(actor.call, method, *args)
+
         return Worker(name, invoke, self._config.worker_timeout_s)
 
     async def close(self) -> None:
         """Ray ends a driver's actors, and frees its placement group, when it leaves."""
         try:
+            await together(*(mailbox.close() for mailbox in self._mailboxes))
             if ray.is_initialized():
                 await asyncio.wait_for(in_thread(ray.shutdown), 10)
         finally:
