@@ -154,6 +154,10 @@ class ModelInfo:
     kv_size: int  # key width per layer, over all its heads
 
     @property
+    def has_experts(self) -> bool:
+        return any(".experts." in name for name in self.weight_shapes)
+
+    @property
     def num_parameters(self) -> int:
         return sum(int(np.prod(shape)) for shape in self.weight_shapes.values())
 

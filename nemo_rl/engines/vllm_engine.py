@@ -43,7 +43,7 @@ def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
         enforce_eager=policy.generation.vllm_cfg.enforce_eager,
         worker_extension_cls=f"{__name__}.WeightLoader",
         # On some GPUs the default rearranges experts' weights after loading, and an update would scramble them.
-        moe_backend="triton" if any(".experts." in name for name in spec.model.weight_shapes) else "auto",
+        moe_backend="triton" if spec.model.has_experts else "auto",
     )
 
 

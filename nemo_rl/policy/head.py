@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.algorithm.sampling import sampling_logits
 from nemo_rl.config.schema import Generation
+from nemo_rl.policy.kernels import for_any_length
 
 CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**25}
 
@@ -16,7 +17,7 @@ CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**25}
 class Head:
     def __init__(self, sampling: Generation, vocab_size: int, compiled: bool) -> None:
         self._vocab_size = vocab_size
-        pick = torch.compile(_pick, dynamic=True) if compiled else _pick
+        pick = for_any_length(_pick) if compiled else _pick
         self.pick: Callable[[Tensor, Tensor], Tensor] = partial(pick, sampling=sampling)
 
     def __call__(self, hidden: Tensor, targets: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:

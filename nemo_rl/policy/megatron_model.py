@@ -15,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from nemo_rl.errors import InputError
 from nemo_rl.policy.attention import Layout, attend
+from nemo_rl.policy.kernels import for_any_length
 from nemo_rl.types import PolicySpec
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
@@ -100,7 +101,7 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor
 
 @cache
 def _compiled_rotate() -> Any:
-    return torch.compile(_rotate, dynamic=True)
+    return for_any_length(_rotate)
 
 
 class _Attention(torch.nn.Module):

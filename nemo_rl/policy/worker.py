@@ -77,8 +77,12 @@ class PolicyWorker(ABC):
             torch.cuda.set_per_process_memory_fraction(min(self.spec.memory_bytes / total, 1.0))
         if rendezvous and self.spec.rank:
             self._store = dist.TCPStore(*rendezvous)
-        self.build()
         self._sender = Sender(self.spec.model, self.dtype, self.device)
+        if self.spec.device == "cuda" and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+            # Micro-batches differ in size, and fixed segments would fill the engines' room with fragments.
+            # The sender's buffer came first, because sharing an expandable one needs rights that containers lack.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        self.build()
         if checkpoint:
             self._resume(checkpoint)
         if self.compiled:

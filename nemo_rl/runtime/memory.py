@@ -9,8 +9,7 @@ from nemo_rl.types import ModelInfo
 
 GIB = 2**30
 _TRAINER_EXTRA = 3 * GIB  # CUDA's context, the head's chunk and the weight bucket
-_ENGINE_EXTRA = 2 * GIB  # context, graphs and activations
-_MAX_ACTIVATIONS = 24 * GIB  # A larger micro-batch is no faster.
+_ENGINE_EXTRA = 3 * GIB  # context, graphs and activations
 
 
 def token_bytes(model: ModelInfo, width: int) -> int:
@@ -67,10 +66,13 @@ class Memory:
 
     def best_replicas(self, cores: int) -> int:
         """A small model is bound by its engine's CPU loop, so several engines use a GPU better than one."""
-        generation, size = self._config.policy.generation, self._model.num_parameters
+        generation, model, size = self._config.policy.generation, self._model, self._model.num_parameters
         if generation.backend != "vllm" or not generation.colocated.enabled:
             return 1
-        by_size = 4 if size < 1e9 else 3 if size < 2e9 else 2 if size < 4e9 else 1
+        if model.has_experts or model.plain_reason or generation.vllm_cfg.enforce_eager:  # It may get no bursts.
+            by_size = 4 if size < 1e9 else 2 if size < 4e9 else 1
+        else:
+            by_size = 2 if size < 1e9 else 1
         most = min(by_size, cores // 3, self._config.grpo.in_flight // (64 * self._places))
         return next((count for count in range(most, 1, -1) if self.fits(count)), 1)
 
@@ -83,4 +85,6 @@ class Memory:
             kv = int(min(share * self._total, usable)) - replicas * self.engine
         kv = max(kv // replicas, self._kv_least, GIB // 4)
         room = usable - self._states - (replicas * (self.engine + kv) if shared else replicas * GIB)
-        return kv, min(max(min(room, _MAX_ACTIVATIONS) // self._token, 1024), 65536)
+        # A micro-batch gains from its size until the GPU's work hides Python's, which is late for a small model.
+        useful = (40 if self._model.num_parameters < 2e9 else 24) * GIB
+        return kv, min(max(min(room, useful) // self._token, 1024), 65536)

@@ -19,9 +19,16 @@ def target(request):
         ("megatron", "vllm", {"policy.generation.temperature": 0.5}),
         ("torch", "vllm", {"policy.generation.top_k": 40, "policy.generation.top_p": 0.9, "recompute": True}),
         ("megatron", "vllm", {"policy.generation.colocated.offload": True}),
+        ("torch", "vllm", {"policy.lora_cfg.enabled": True, "policy.generation.vllm_cfg.enforce_eager": True}),
         ("torch", "torch", {"policy.generation.num_replicas": 2, "policy.generation.colocated.offload": True}),
     ],
-    ids=["megatron-vllm-cool", "torch-vllm-filtered", "megatron-vllm-offload", "torch-torch-offload"],
+    ids=[
+        "megatron-vllm-cool",
+        "torch-vllm-filtered",
+        "megatron-vllm-offload",
+        "lora-vllm-eager",
+        "torch-torch-offload",
+    ],
 )
 def pairing(request):
     policy, engine, settings = request.param

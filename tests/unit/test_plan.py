@@ -25,7 +25,8 @@ def places(workers):
 @pytest.mark.parametrize(
     ("settings", "nodes", "gpus", "ranks", "replicas"),
     [
-        ({}, 1, 1, [(0, 0)], [(0, 0)] * 3),
+        ({}, 1, 1, [(0, 0)], [(0, 0)]),
+        ({"policy.generation.vllm_cfg.enforce_eager": True}, 1, 1, [(0, 0)], [(0, 0)] * 2),
         (ONE_EACH, 2, 2, [(0, 0), (0, 1), (1, 0), (1, 1)], [(0, 0), (0, 1), (1, 0), (1, 1)]),
         ({"policy.num_workers": 2, **ONE_EACH}, 1, 4, [(0, 0), (0, 1)], [(0, 0), (0, 1)] * 2),
         (APART, 1, 4, [(0, 0), (0, 1)], [(0, 2), (0, 3)]),

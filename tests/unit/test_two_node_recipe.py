@@ -29,4 +29,4 @@ def test_one_node_trains_the_other_generates_and_both_fit():
     assert [place.node for _, place in (*plan.ranks, *plan.replicas)] == [0] * 8 + [1] * 8
     assert (qwen3_8b().num_parameters, plan.num_shares, plan.micro_batch_tokens) == (8_190_735_360, 4, 6990)
     assert plan.trainer_bytes / GIB == pytest.approx(7.6 + 15.3 + 11.4 + 24.0 + 3.0, abs=0.1)
-    assert plan.engine_bytes / GIB == pytest.approx(15.3 + 31.5 + 2.0, abs=0.1)
+    assert plan.engine_bytes / GIB == pytest.approx(15.3 + 31.5 + 3.0, abs=0.1)

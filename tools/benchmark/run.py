@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 import psutil
@@ -29,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=SMALL, help="where the 135M model is")
     parser.add_argument("--steps", type=int, default=7, help=f"the first {WARM_UP_STEPS} are not counted")
     parser.add_argument("--prompts", type=int, help="prompts in a step, for this trainer")
+    parser.add_argument("--lag", type=int, default=0, help="run this trainer async, with in-flight weight updates")
     parser.add_argument("--gym", action="store_true", help="roll out through NeMo Gym")
     parser.add_argument("--only", choices=["ours", "trl"])
     parser.add_argument("--trl-micro-batch", type=int)
@@ -46,7 +47,7 @@ def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Pa
         "data.shuffle": False,
         "grpo.num_prompts_per_step": workload.prompts,
         "grpo.num_generations_per_prompt": GROUP_SIZE,
-        "grpo.max_num_steps": arguments.steps,
+        "grpo.max_num_steps": arguments.steps + arguments.lag,
         "policy.max_total_sequence_length": workload.context,
         "policy.generation.max_new_tokens": workload.max_new_tokens,
         "checkpointing.enabled": False,
@@ -54,6 +55,10 @@ def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Pa
     }
     if arguments.workload != "cpu":
         settings |= {"policy.backend": "megatron", "policy.generation.backend": "vllm"}
+    if arguments.lag:
+        options = {"enabled": True, "max_trajectory_age_steps": arguments.lag, "in_flight_weight_updates": True}
+        settings |= {f"grpo.async_grpo.{key}": value for key, value in options.items()}
+        settings["loss_fn.use_importance_sampling_correction"] = True
     if arguments.gym:
         settings |= {"env": "nemo_gym", "env.nemo_gym.root": HERE, "env.nemo_gym.config_paths": "[noise.yaml]"}
         settings["env.nemo_gym.num_copies"] = max(psutil.cpu_count() // 2, 1)
@@ -73,6 +78,8 @@ def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Pa
     if process.returncode:
         sys.exit(process.returncode)
     metrics = [json.loads(line) for line in (data.parent / "metrics.jsonl").read_text().splitlines()]
+    # The last steps of an async run have nothing left to generate, and would flatter it.
+    marks, metrics = marks[: arguments.steps + 2], metrics[: arguments.steps]
     phases = ("generation", "policy_training", "weight_sync")
     return {
         "start_s": marks[1] - marks[0],
@@ -81,7 +88,7 @@ def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Pa
         "peak_gib": max(step["train/peak_memory_gib"] for step in metrics),
         "driver_gib": memory / 2**30,
         "logprob_error": metrics[-1]["train/token_mult_prob_error"],
-        **{f"{name}_s": median(step[f"timing/train/{name}"] for step in metrics[WARM_UP_STEPS:]) for name in phases},
+        **{f"{name}_s": fmean(step[f"timing/train/{name}"] for step in metrics[WARM_UP_STEPS:]) for name in phases},
     }
 
 
@@ -104,7 +111,7 @@ def trl(arguments: argparse.Namespace, model: str, data: Path) -> dict[str, Any]
 
 def show(name: str, report: dict[str, Any]) -> float:
     steps, tokens = report.pop("steps_s"), report.pop("tokens")
-    step = median(steps[WARM_UP_STEPS:])
+    step = fmean(steps[WARM_UP_STEPS:])
     figures = {"step_s": step, "sampled_tokens_per_s": fmean(tokens[WARM_UP_STEPS:]) / step, **report}
     print(
         f"{name}:", *(f"{key}={value:.5g}" for key, value in figures.items()), f"steps={[round(s, 2) for s in steps]}"
@@ -120,7 +127,7 @@ def main() -> None:
     workload = replace(workload, prompts=arguments.prompts or workload.prompts)
     model = arguments.model if arguments.shape == "135m" else random_model("1.5b", arguments.model, folder)
     data = Path(tempfile.mkdtemp(prefix=f"{arguments.shape}-{arguments.workload}-", dir=folder)) / "data.jsonl"
-    rows = workload.rows(arguments.gsm8k, workload.prompts * arguments.steps)
+    rows = workload.rows(arguments.gsm8k, workload.prompts * (arguments.steps + arguments.lag))
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     seconds = {}
     if arguments.only != "trl":
