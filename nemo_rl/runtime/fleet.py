@@ -1,5 +1,6 @@
 """The trainer's ranks and the engine replicas: started side by side, watched, and restarted where that is safe."""
 
+import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable
@@ -66,12 +67,12 @@ class Fleet:
             if plan.offload:
                 await call_all(ranks, "offload")
 
-        # In one process, transformers cannot load two models at once; with offload, they would not fit.
-        if self.in_process or plan.offload:
+        if self.in_process:  # transformers cannot load two models at once.
             await start_policy()
             await self._start_engines()
         else:
-            await together(start_policy(), self._start_engines())
+            policy = asyncio.create_task(start_policy())
+            await together(policy, self._start_engines(room=policy if plan.offload else None))
         self.weights = BucketSync(ranks, self.engine, plan, self.in_process)
 
     async def supervise(self, work: Awaitable[None]) -> None:
@@ -103,13 +104,16 @@ class Fleet:
                     raise
                 log.warning("%s died, and is started again.", error.component)
 
-    async def _start_engines(self) -> None:
-        self.engine = Replicas(await together(*map(self._start_engine, range(len(self._plan.replicas)))))
+    async def _start_engines(self, room: Awaitable[None] | None = None) -> None:
+        self.engine = Replicas(await together(*(self._start_engine(i, room) for i in range(len(self._plan.replicas)))))
 
-    async def _start_engine(self, index: int) -> Worker:
+    async def _start_engine(self, index: int, room: Awaitable[None] | None = None) -> Worker:
+        """It takes no GPU memory until there is `room`."""
         spec, place = self._plan.replicas[index]
         worker = self._spawn(f"engine {index}", place)
         await worker.call("create", self._engine_class, spec)
+        if room:
+            await room
         await worker.call("load")
         return worker
 
