@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from nemo_rl.types import MicroBatch
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # If it were frozen, torch would compile the layers anew for each number of spans.
 class Layout:
     """A micro-batch on its device."""
 
