@@ -1,14 +1,17 @@
 import asyncio
 
 import pytest
+import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from nemo_rl.rollout.segments import to_segments
+from nemo_rl.runtime.model import ModelFiles
 from nemo_rl.types import Generation, Turn
-from tests.rig.models import BOS, END, START, TEMPLATE, VOCAB_ROWS, make_tokenizer
+from tests.rig.configs import make_config
+from tests.rig.models import BOS, END, START, TEMPLATE, VOCAB_ROWS, make_model, make_tokenizer
 from tests.rig.scripted import PLAIN, STOP, TOOLS, serve, spell, template, user
 
 ODD_CALL = '<tool_call> {"arguments":{ "x" :1,"y":"ab"} ,  "name":"add"}\n</tool_call>'
@@ -245,3 +248,14 @@ async def test_a_base_models_prompt_is_what_its_tokenizer_makes_of_the_text(make
     async with serve(tokenizer=make(None)) as served:
         await served.post({"messages": [user("go on")]})
     assert served.engine.requests[0].prompt_ids == make(None).encode("go on")
+
+
+def test_a_model_with_only_a_sentencepiece_file_has_a_tokenizer(tmp_path):
+    make_model(tmp_path)
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    options = {"model_prefix": tmp_path / "tokenizer", "model_type": "bpe", "vocab_size": 24, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(["the cat sat on the mat"] * 9), **options)
+    wanted = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode("the mat sat")
+    tokenizer = ModelFiles(make_config({"policy.model_name": str(tmp_path)}).policy).tokenizer
+    assert tokenizer.encode("the mat sat", add_special_tokens=False) == wanted
