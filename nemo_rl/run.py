@@ -185,6 +185,7 @@ class Run(Job):
         if (seconds := config.checkpointing.must_save_after_s) is not None:
             asyncio.get_running_loop().call_later(self._started + seconds - time.monotonic(), stop.set)
         self.saves_on = stop if config.checkpointing.enabled else None
+        gc.collect()
         gc.freeze()  # Each full collection would walk all that was imported, for a third of a second.
         self.stack.callback(gc.unfreeze)
         await fleet.supervise(loop.run(stop))

@@ -49,8 +49,10 @@ def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
 
 def engine_config(spec: EngineSpec) -> Any:
     config = engine_args(spec).create_engine_config()
-    plain = config.model_config.enforce_eager or config.parallel_config.world_size > 1 or not config.use_v2_model_runner
-    if spec.model.num_parameters < _SMALL_MODEL and not plain:
+    model = config.model_config
+    recurrent = model.is_hybrid or model.is_attention_free  # vLLM sets no room aside for their later states.
+    possible = config.use_v2_model_runner and config.parallel_config.world_size == 1 and not recurrent
+    if possible and spec.model.num_parameters < _SMALL_MODEL and not model.enforce_eager:
         config.scheduler_config.async_scheduling = False
         config.scheduler_config.scheduler_cls = "nemo_rl.engines.vllm_bursts.BurstScheduler"
         config.parallel_config.worker_cls = "nemo_rl.engines.vllm_bursts.BurstWorker"

@@ -128,10 +128,13 @@ class Actors:
         self._mailboxes.append(mailbox := Mailbox(partial(send, actor.mail)))
 
         async def invoke(method: str, *args: Any) -> Any:
-            if method == "generate":
+            if method != "generate":
+                await mailbox.delivered()
+                return await send(actor.call, method, *args)
+            try:
                 return await mailbox.call(*args)
-            await mailbox.delivered()
-            return await send(actor.call, method, *args)
+            except RuntimeError as error:
+                raise ComponentError(name, f"{error}Its output is in {log}") from None
 
         return Worker(name, invoke, self._config.worker_timeout_s)
 

@@ -38,7 +38,9 @@ class Desk:
     async def _answer(self, number: int, argument: Any) -> None:
         try:
             self._answers[number] = (await self._serve(argument), None)
-        except Exception:
+        except (Exception, asyncio.CancelledError):
+            if number not in self._running:  # aborted
+                raise
             self._answers[number] = (None, traceback.format_exc())
         self._running.pop(number, None)
         self._answered.set()
@@ -56,6 +58,7 @@ class Mailbox:
         self._collector: asyncio.Task[None] | None = None
 
     async def call(self, argument: Any) -> Any:
+        self._require_open()
         loop, number = asyncio.get_running_loop(), next(self._numbers)
         answer = self._waiting[number] = loop.create_future()
         self._unsent[number] = argument
@@ -76,25 +79,31 @@ class Mailbox:
         self._flush()
         if self._messages:
             await asyncio.wait(self._messages)
+        self._require_open()
 
     async def close(self) -> None:
         self._closed = True
+        self._fail_all(ConnectionError("the worker has been closed"))
         await cancel([*self._messages, *filter(None, [self._collector])])
+
+    def _require_open(self) -> None:
+        if self._closed:  # A call after Ray's shutdown would start another Ray.
+            raise ConnectionError("the worker has been closed")
 
     def _flush(self) -> None:
         if self._closed:
             return
         if self._unsent:
             arguments, self._unsent = self._unsent, {}
-            self._post(self._invoke("submit", arguments))
+            self._post(self._invoke, "submit", arguments)
             if not self._collector or self._collector.done():
-                self._collector = asyncio.create_task(self._or_fail_all(self._collect()))
+                self._collector = asyncio.create_task(self._or_fail_all(self._collect))
         if self._cancelled:
             numbers, self._cancelled = self._cancelled, []
-            self._post(self._abort(numbers, set(self._messages)))
+            self._post(self._abort, numbers, set(self._messages))
 
-    def _post(self, message: Awaitable[None]) -> None:
-        task = asyncio.Task(self._or_fail_all(message), loop=asyncio.get_running_loop(), eager_start=True)
+    def _post(self, send: Callable[..., Awaitable[None]], *args: Any) -> None:
+        task = asyncio.Task(self._or_fail_all(send, *args), loop=asyncio.get_running_loop(), eager_start=True)
         self._messages.add(task)
         task.add_done_callback(self._messages.discard)
 
@@ -112,10 +121,13 @@ class Mailbox:
                     else:
                         answer.set_result(result)
 
-    async def _or_fail_all(self, work: Awaitable[None]) -> None:
+    async def _or_fail_all(self, work: Callable[..., Awaitable[None]], *args: Any) -> None:
         try:
-            await work
+            await work(*args)
         except Exception as error:
-            for answer in self._waiting.values():
-                if not answer.done():
-                    answer.set_exception(error)
+            self._fail_all(error)
+
+    def _fail_all(self, error: Exception) -> None:
+        for answer in self._waiting.values():
+            if not answer.done():
+                answer.set_exception(error)

@@ -75,3 +75,20 @@ async def test_a_broken_line_fails_every_call_then_and_later():
     for _ in range(2):
         failures = await asyncio.gather(*map(mailbox.call, range(100)), return_exceptions=True)
         assert all(isinstance(each, ConnectionError) for each in failures)
+
+
+async def test_a_call_that_is_cancelled_inside_the_worker_fails(line):
+    call = asyncio.create_task(line.mailbox.call(1000))
+    await asyncio.sleep(0.05)
+    line.desk._running[0].cancel()
+    with pytest.raises(RuntimeError, match="CancelledError"):
+        await call
+
+
+async def test_closing_fails_what_waits_and_nothing_is_sent_afterwards(line):
+    waiting = [asyncio.create_task(each) for each in (line.mailbox.call(1000), line.mailbox.delivered())]
+    await asyncio.sleep(0)
+    await line.mailbox.close()
+    sent = line.messages.total()
+    failures = await asyncio.gather(*waiting, line.mailbox.call(1), return_exceptions=True)
+    assert all(isinstance(each, ConnectionError) for each in failures) and line.messages.total() == sent

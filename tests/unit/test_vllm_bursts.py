@@ -3,12 +3,16 @@
 import random
 import zlib
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from nemo_rl.runtime.model import ModelFiles
+from nemo_rl.types import EngineSpec
+from tests.rig.configs import make_config
 from tests.rig.models import make_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
@@ -117,7 +121,6 @@ class Core:
         from vllm.v1.request import Request
 
         from nemo_rl.engines.vllm_engine import sampling_params
-        from tests.rig.configs import make_config
 
         spec = SimpleNamespace(config=make_config(), model=SimpleNamespace(stop_token_ids=STOPS))
         name, params = str(len(self.asked)), sampling_params(spec, SimpleNamespace(max_tokens=limit, seed=seed))
@@ -212,3 +215,32 @@ def test_a_burst_ends_once_every_reply_has_stopped(model):
     core.add([7], 100, next(seed for seed in range(999) if len(wanted([7], 100, seed)[0]) == 11))
     core.drain()
     assert core.runner.steps == 12
+
+
+@pytest.mark.parametrize(
+    ("parameters", "settings", "model_trait", "bursts"),
+    [
+        (1e9, {}, None, True),
+        (8e9, {}, None, False),
+        (1e9, {"policy.generation.vllm_cfg.enforce_eager": True}, None, False),
+        (1e9, {}, "is_attention_free", False),
+        (1e9, {}, "is_hybrid", False),
+    ],
+)
+def test_only_a_small_model_without_recurrent_layers_gets_bursts(
+    model, monkeypatch, parameters, settings, model_trait, bursts
+):
+    from vllm.platforms import current_platform
+
+    from nemo_rl.engines import vllm_engine
+
+    monkeypatch.setattr(type(current_platform), "device_type", "cpu")
+    config = make_config({"policy.model_name": model}, settings)
+    info = replace(ModelFiles(config.policy).info, weight_shapes={"all": (int(parameters),)})
+    spec = EngineSpec(config, info, "cuda", "bfloat16", 128, 2**30, 0.1)
+    made = vllm_engine.engine_args(spec).create_engine_config()
+    monkeypatch.setattr(vllm_engine, "engine_args", lambda _: SimpleNamespace(create_engine_config=lambda: made))
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")  # which overrides vLLM's own exclusion of them
+    if model_trait:
+        monkeypatch.setattr(type(made.model_config), model_trait, True)
+    assert ("Burst" in vllm_engine.engine_config(spec).parallel_config.worker_cls) == bursts
