@@ -47,7 +47,7 @@ def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Pa
         "data.shuffle": False,
         "grpo.num_prompts_per_step": workload.prompts,
         "grpo.num_generations_per_prompt": GROUP_SIZE,
-        "grpo.max_num_steps": arguments.steps + arguments.lag,
+        "grpo.max_num_steps": arguments.steps + 2 * arguments.lag,
         "policy.max_total_sequence_length": workload.context,
         "policy.generation.max_new_tokens": workload.max_new_tokens,
         "checkpointing.enabled": False,
@@ -78,12 +78,14 @@ def ours(arguments: argparse.Namespace, workload: Workload, model: str, data: Pa
     if process.returncode:
         sys.exit(process.returncode)
     metrics = [json.loads(line) for line in (data.parent / "metrics.jsonl").read_text().splitlines()]
-    # The last steps of an async run have nothing left to generate, and would flatter it.
-    marks, metrics = marks[: arguments.steps + 2], metrics[: arguments.steps]
+    # Both ends would flatter an async run: the first steps are generated while the trainer warms up, and the last
+    # have nothing left to generate.
+    steady = slice(arguments.lag, arguments.lag + arguments.steps)
+    metrics = metrics[steady]
     phases = ("generation", "policy_training", "weight_sync")
     return {
         "start_s": marks[1] - marks[0],
-        "steps_s": [end - start for start, end in pairwise(marks[1:])],
+        "steps_s": [end - start for start, end in pairwise(marks[1:])][steady],
         "tokens": [step["train/global_valid_toks"] for step in metrics],
         "peak_gib": max(step["train/peak_memory_gib"] for step in metrics),
         "driver_gib": memory / 2**30,
@@ -127,7 +129,7 @@ def main() -> None:
     workload = replace(workload, prompts=arguments.prompts or workload.prompts)
     model = arguments.model if arguments.shape == "135m" else random_model("1.5b", arguments.model, folder)
     data = Path(tempfile.mkdtemp(prefix=f"{arguments.shape}-{arguments.workload}-", dir=folder)) / "data.jsonl"
-    rows = workload.rows(arguments.gsm8k, workload.prompts * (arguments.steps + arguments.lag))
+    rows = workload.rows(arguments.gsm8k, workload.prompts * (arguments.steps + 2 * arguments.lag))
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     seconds = {}
     if arguments.only != "trl":
