@@ -8,6 +8,7 @@ from nemo_rl.runtime.nodes import Gpu
 from nemo_rl.types import ModelInfo
 
 GIB = 2**30
+MOST_SEQUENCES = 1024  # that one engine runs at once
 _TRAINER_EXTRA = 3 * GIB  # CUDA's context, the head's chunk and the weight bucket
 _ENGINE_EXTRA = 3 * GIB  # context, graphs and activations
 
@@ -66,14 +67,17 @@ class Memory:
 
     def best_replicas(self, cores: int) -> int:
         """A small model is bound by its engine's CPU loop, so several engines use a GPU better than one."""
-        generation, model, size = self._config.policy.generation, self._model, self._model.num_parameters
+        grpo, generation = self._config.grpo, self._config.policy.generation
+        model, size = self._model, self._model.num_parameters
         if generation.backend != "vllm" or not generation.colocated.enabled:
             return 1
         if model.has_experts or model.plain_reason or generation.vllm_cfg.enforce_eager:  # It may get no bursts.
             by_size = 4 if size < 1e9 else 2 if size < 4e9 else 1
+        elif grpo.lag and grpo.in_flight <= MOST_SEQUENCES * self._places:
+            by_size = 1  # The trainer fills the gaps that one engine leaves, and a second would only slow it.
         else:
             by_size = 2 if size < 1e9 else 1
-        most = min(by_size, cores // 3, self._config.grpo.in_flight // (64 * self._places))
+        most = min(by_size, cores // 3, grpo.in_flight // (64 * self._places))
         return next((count for count in range(most, 1, -1) if self.fits(count)), 1)
 
     def split(self, replicas: int, shared: bool) -> tuple[int, int]:

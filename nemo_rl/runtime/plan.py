@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nemo_rl.config.schema import Config
 from nemo_rl.errors import InputError
-from nemo_rl.runtime.memory import GIB, Memory, token_bytes
+from nemo_rl.runtime.memory import GIB, MOST_SEQUENCES, Memory, token_bytes
 from nemo_rl.runtime.nodes import Node
 from nemo_rl.runtime.placement import Place, divide
 from nemo_rl.types import EngineSpec, ModelInfo, PolicySpec
@@ -47,7 +47,7 @@ def make_plan(config: Config, model: ModelInfo, nodes: Sequence[Node]) -> Plan:
         )
     kv_bytes, tokens = memory.split(per_gpu, shared=colocated and not offload)
     tokens, precision = policy.sequence_packing.train_mb_tokens or tokens, policy.precision or "bfloat16"
-    sequences = min(max(math.ceil(config.grpo.in_flight / count / 64) * 64, 128), 1024)
+    sequences = min(max(math.ceil(config.grpo.in_flight / count / 64) * 64, 128), MOST_SEQUENCES)
     share, engine_bytes = (memory.engine + kv_bytes) / gpus[0].total, per_gpu * (memory.engine + kv_bytes)
     engine = EngineSpec(config, model, "cuda", precision, sequences, kv_bytes, share, offload)
     beside = per_gpu * GIB if offload else engine_bytes if colocated else 0

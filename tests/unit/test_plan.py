@@ -59,6 +59,15 @@ def test_what_cannot_be_placed_is_refused_by_name(settings, gpus, key):
         plan(settings, gpus=gpus)
 
 
+@pytest.mark.parametrize(("lag", "gpus", "each"), [(0, 1, 2), (1, 1, 1), (2, 1, 2), (2, 2, 1)])
+def test_in_async_a_small_model_gets_a_second_replica_only_when_one_cannot_run_every_rollout(lag, gpus, each):
+    settings = {"grpo.num_prompts_per_step": 64, "grpo.num_generations_per_prompt": 8}
+    settings |= {"grpo.async_grpo.enabled": bool(lag), "grpo.async_grpo.max_trajectory_age_steps": max(lag, 1)}
+    made = plan(settings, gpus=gpus, parameters=1.35e8)
+    assert len(made.replicas) == each * gpus
+    assert sum(spec.max_sequences for spec, _ in made.replicas) >= 512 * (lag + 1)
+
+
 def test_trainer_and_engines_take_turns_only_when_they_do_not_fit_together():
     roomy, tight = plan({}), plan({"cluster.gpu_memory_gib": 36})
     assert not roomy.offload and roomy.peak_bytes == roomy.trainer_bytes + roomy.engine_bytes < 79 * GIB
