@@ -9,6 +9,7 @@ from nemo_rl.types import ModelInfo
 
 GIB = 2**30
 MOST_SEQUENCES = 1024  # that one engine runs at once
+_FEWEST_TOKENS = 1024  # in a micro-batch
 _TRAINER_EXTRA = 3 * GIB  # CUDA's context, the head's chunk and the weight bucket
 _ENGINE_EXTRA = 3 * GIB  # context, graphs and activations
 
@@ -53,7 +54,9 @@ class Memory:
         each = min(own + context / config.grpo.num_generations_per_prompt, context)
         self._kv_wanted = int(config.grpo.in_flight * each * kv_token / places)
         self._kv_least = 2 * (context + 16) * kv_token
-        self._least_tokens = policy.sequence_packing.train_mb_tokens or max(context, 4096)
+        # Sync would rather take turns than train on tiny micro-batches. Async cannot take turns.
+        least = _FEWEST_TOKENS if config.grpo.lag else 4096
+        self._least_tokens = policy.sequence_packing.train_mb_tokens or max(context, least)
 
     def trainer(self, tokens: int) -> int:
         """With micro-batches of at most so many tokens."""
@@ -91,4 +94,4 @@ class Memory:
         room = usable - self._states - (replicas * (self.engine + kv) if shared else replicas * GIB)
         # A micro-batch gains from its size until the GPU's work hides Python's, which is late for a small model.
         useful = (40 if self._model.num_parameters < 2e9 else 24) * GIB
-        return kv, min(max(min(room, useful) // self._token, 1024), 65536)
+        return kv, min(max(min(room, useful) // self._token, _FEWEST_TOKENS), 65536)

@@ -68,6 +68,13 @@ def test_in_async_a_small_model_gets_a_second_replica_only_when_one_cannot_run_e
     assert sum(spec.max_sequences for spec, _ in made.replicas) >= 512 * (lag + 1)
 
 
+def test_async_accepts_small_micro_batches_where_sync_would_take_turns():
+    tight = {"cluster.gpu_memory_gib": 42, "policy.max_total_sequence_length": 512}
+    assert plan(tight).offload
+    made = plan({**tight, "grpo.async_grpo.enabled": True})
+    assert not made.offload and 1024 <= made.micro_batch_tokens < 4096 and made.peak_bytes < 42 * GIB
+
+
 def test_trainer_and_engines_take_turns_only_when_they_do_not_fit_together():
     roomy, tight = plan({}), plan({"cluster.gpu_memory_gib": 36})
     assert not roomy.offload and roomy.peak_bytes == roomy.trainer_bytes + roomy.engine_bytes < 79 * GIB
