@@ -85,7 +85,8 @@ class Trainer:
         self = cls()
         self.config = make_config(target.settings, {"policy.model_name": path}, settings or {})
         self.files, self.folder = ModelFiles(self.config.policy), folder
-        self.worker = Worker("policy", Host().call)
+        self.host = Host()
+        self.worker = Worker("policy", self.host.call)
         spec = PolicySpec(self.config, self.files.info, target.device, self.config.policy.precision)
         await self.worker.call("create", _POLICIES[target.policy], spec)
         self.policy = Ranks([self.worker], 1, 1)
@@ -194,6 +195,28 @@ async def test_logprobs_do_not_depend_on_neighbours(target, tiny_model, tmp_path
         [batch] = pack([*neighbours, replace(mine, advantage=7.0)], trainer.packing(10_000))
         [logprobs] = await trainer.policy.logprobs([batch])
         assert logprobs[batch.advantages == 7] == pytest.approx(wanted, abs=target.logprob_tolerance / 5)
+
+
+def peak_tensor_bytes(device, function, *args):
+    """Above what was held before the call."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function(*args)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (e.nbytes() for e in events if e.name() == "[memory]" and e.device_type().name == device.upper())
+    return max(itertools.accumulate(changes))
+
+
+async def test_peak_memory_follows_the_micro_batch_and_not_their_number(target, tiny_model, tmp_path):
+    trainer = await Trainer.start(target, tiny_model, tmp_path, ADAM)
+    samples = [Sample(episode.segments, 1.0, 1.0) for episode in make_groups(oracle.load(tiny_model))[1].episodes]
+    [small], [large] = (pack(samples * copies, trainer.packing(10_000)) for copies in (4, 8))
+    update = trainer.host._worker.update  # on this thread, which is the one that the profiler watches
+    update([small], 1e-3)
+    few, many, wide = (
+        peak_tensor_bytes(target.device, update, batches, 1e-3) for batches in ([small] * 2, [small] * 20, [large] * 2)
+    )
+    assert many == pytest.approx(few, rel=0.02)
+    assert wide > 1.3 * few
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
