@@ -35,6 +35,7 @@ class Prompt:
     data: Json  # the row as it was written
     params: Json  # what to ask, as Responses API parameters: `input`, and perhaps `tools`
     where: str = ""  # the row's file and line, for messages
+    dataset: str = ""  # the name of the dataset that it comes from
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,8 @@ class Outcome:
     agent: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     items: tuple[OutputItem, ...] = ()  # from Gym only
+    rewards: Mapping[str, float] = field(default_factory=dict)  # the reward's named parts, unweighted
+    info: Json = field(default_factory=dict)  # whatever else the verifier returned
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +146,9 @@ class Episode:
     left_out: LeftOut | None = None  # why it is not part of the loss, although it has not failed
     turn_advantages: tuple[TurnAdvantage, ...] = ()  # of its malformed turns
     faults: Faults = field(default_factory=dict)
+    rewards: Mapping[str, float] = field(default_factory=dict)  # as in `Outcome`
+    info: Json = field(default_factory=dict)  # as in `Outcome`
+    text: str | None = None  # of the last reply
 
     @property
     def has_advantage(self) -> bool:
@@ -166,6 +172,7 @@ class Group:
     row: int
     version: int  # the steps trained when it started
     episodes: tuple[Episode, ...]
+    dataset: str = ""  # its prompt's
 
 
 class MostlyFailedError(ComponentError):
