@@ -49,12 +49,13 @@ from nemo_rl.rollout.penalties import Penalties
 from nemo_rl.rollout.runner import RolloutRunner
 from nemo_rl.rollout.sampler import PromptSampler
 from nemo_rl.rollout.scheduler import Scheduler, planned_steps
-from nemo_rl.steps import Saver, Steps, StepTimer, TimedSync, Validator
+from nemo_rl.steps import Saver, Steps, StepTimer, TimedSync
 from nemo_rl.tracking.files import write_config
 from nemo_rl.tracking.ownership import claim_run_folder, keep_logs_of_original
 from nemo_rl.tracking.tracker import Tracker, as_logger_error
 from nemo_rl.training import Trainer
 from nemo_rl.types import Episode, ModelInfo
+from nemo_rl.validation import Validator
 from nemo_rl.workers.cluster import reserve_cluster
 from nemo_rl.workers.group import WorkerGroup, start_workers
 
