@@ -17,6 +17,7 @@ import filelock
 
 from nemo_rl.algorithm.packing import Packing
 from nemo_rl.checkpoint.identity import RunIdentity, file_digests, fixed_settings, function_digest, function_key
+from nemo_rl.checkpoint.saver import Saver
 from nemo_rl.checkpoint.store import Checkpoint, Checkpoints, Progress
 from nemo_rl.concurrency import both, in_thread
 from nemo_rl.config.schema import Config, PolicyConfig
@@ -49,7 +50,7 @@ from nemo_rl.rollout.penalties import Penalties
 from nemo_rl.rollout.runner import RolloutRunner
 from nemo_rl.rollout.sampler import PromptSampler
 from nemo_rl.rollout.scheduler import Scheduler, planned_steps
-from nemo_rl.steps import Saver, Steps, StepTimer, TimedSync
+from nemo_rl.steps import Steps, StepTimer, TimedSync
 from nemo_rl.tracking.files import write_config
 from nemo_rl.tracking.ownership import claim_run_folder, keep_logs_of_original
 from nemo_rl.tracking.tracker import Tracker, as_logger_error

@@ -5,14 +5,12 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
-from nemo_rl.checkpoint.identity import RunIdentity
-from nemo_rl.checkpoint.store import Checkpoints, Progress
-from nemo_rl.concurrency import in_thread
-from nemo_rl.errors import ComponentError, abridged
-from nemo_rl.protocols import Engine, Policy, WeightSync
+from nemo_rl.checkpoint.saver import Saver
+from nemo_rl.checkpoint.store import Progress
+from nemo_rl.errors import abridged
+from nemo_rl.protocols import Engine, WeightSync
 from nemo_rl.rollout.scheduler import Batch, Scheduler
 from nemo_rl.stopwatch import Stopwatch
 from nemo_rl.tracking.metrics import Metrics, prefixed, train_metrics
@@ -22,8 +20,6 @@ from nemo_rl.types import Group
 from nemo_rl.validation import Validator
 
 log = logging.getLogger(__name__)
-
-_ANSWER_TIMEOUT_S = 30  # A rank that is silent for longer after an error is taken to hang.
 
 
 class TimedSync:
@@ -69,32 +65,6 @@ class StepTimer:
 
     def _read_clocks(self) -> dict[str, float]:
         return {name: clock() for name, clock in self._clocks.items()}
-
-
-@dataclass(frozen=True)
-class Saver:
-    checkpoints: Checkpoints
-    identity: RunIdentity
-    policy: Policy
-    weights: WeightSync
-    write_description: Callable[[Path], None]  # writes a checkpoint's config and tokenizer
-
-    async def save(self, progress: Progress) -> None:
-        await self.checkpoints.save(progress, self.identity, self._write)
-
-    async def require_updates(self, count: int) -> None:
-        """Raise an error unless the policy holds the weights of exactly `count` updates since it started."""
-        try:
-            applied = await asyncio.wait_for(self.policy.applied_updates(), _ANSWER_TIMEOUT_S)
-        except TimeoutError:
-            raise ComponentError("policy", "a rank does not answer") from None
-        if applied != count:
-            raise ComponentError("policy", "the next step has left its weights half trained")
-
-    async def _write(self, folder: Path) -> None:
-        async with self.weights.training():
-            await self.policy.save(folder)
-        await in_thread(self.write_description, folder)
 
 
 class Steps:
