@@ -11,9 +11,9 @@ log = logging.getLogger(__name__)
 
 _LOG_DIR = "logger.log_dir"
 _CHECKPOINT_DIR = "checkpointing.checkpoint_dir"
-_TEMPLATE = "policy.tokenizer.chat_template"
+_TEMPLATES = ("policy.tokenizer.chat_template", "judge.tokenizer.chat_template")
 _FUNCTIONS = ("env.reward", "env.agent")
-_MODELS = ("policy.model_name", "policy.tokenizer.name")
+_MODELS = ("policy.model_name", "policy.tokenizer.name", "judge.model_name", "judge.tokenizer.name")
 _IN_A_DATASET = ("data_path", "prompt_file", "system_prompt_file")
 # Gym may run on another machine, so these are expanded where it does.
 _GYM = tuple(f"env.nemo_gym.{name}" for name in ("config_paths", "root", "version", "venv"))
@@ -23,7 +23,7 @@ def takes_path(key: str) -> bool:
     """Whether a dotted key's value is a path or a list of them, or may be."""
     if key.startswith("data."):
         return key.rpartition(".")[2] in _IN_A_DATASET
-    return key in (_LOG_DIR, _CHECKPOINT_DIR, _TEMPLATE, *_FUNCTIONS, *_MODELS, *_GYM)
+    return key in (_LOG_DIR, _CHECKPOINT_DIR, *_TEMPLATES, *_FUNCTIONS, *_MODELS, *_GYM)
 
 
 def expand(path: str) -> str:
@@ -44,7 +44,7 @@ def resolve_paths(value: Any, recipe_folder: Path, key: str = "") -> Any:
         return value
     if key in (_LOG_DIR, _CHECKPOINT_DIR):
         return _output(key, value)
-    if key == _TEMPLATE and ("{{" in value or "{%" in value):
+    if key in _TEMPLATES and ("{{" in value or "{%" in value):
         return value
     if key in _FUNCTIONS:
         file, colon, function = value.rpartition(":")

@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from nemo_rl.config.schema import Config, EnvConfig, GrpoConfig, LossConfig, NemoGymConfig, PolicyConfig
 from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.config.schema.judge import JudgeConfig
 from nemo_rl.config.schema.policy import ColocatedConfig, GatewayConfig, VllmConfig
 
 
@@ -22,6 +23,7 @@ def conflicts(config: Config) -> list[str]:
         *_colocation(config.policy.generation.colocated, config.cluster.num_nodes),
         *_env(config.env, config.policy.generation.gateway),
         *_agent(config.env, config.data),
+        *_judge(config.judge, config.policy),
     ]
 
 
@@ -97,9 +99,9 @@ def _back_ends(policy: PolicyConfig) -> Iterator[str]:
             yield f"policy.generation.vllm_cfg.{key}: needs policy.generation.backend=vllm"
 
 
-def _vllm(vllm: VllmConfig) -> Iterator[str]:
+def _vllm(vllm: VllmConfig, section: str = "policy.generation.vllm_cfg") -> Iterator[str]:
     if vllm.expert_parallel_size not in (1, vllm.tensor_parallel_size):
-        yield "policy.generation.vllm_cfg.expert_parallel_size: must be 1, or equal tensor_parallel_size"
+        yield f"{section}.expert_parallel_size: must be 1, or equal tensor_parallel_size"
 
 
 def _penalties(config: Config) -> Iterator[str]:
@@ -178,6 +180,24 @@ def _running_gym(gym: NemoGymConfig, gateway: GatewayConfig) -> Iterator[str]:
             yield f"env.nemo_gym.{key}: cannot change the running Gym at env.nemo_gym.url"
     if not (gateway.port and gateway.token):
         yield "env.nemo_gym.url: set policy.generation.gateway.port and .token to what that Gym's model server calls"
+
+
+def _judge(judge: JudgeConfig, policy: PolicyConfig) -> Iterator[str]:
+    if judge.url and not _is_http(judge.url):
+        yield "judge.url: write http://HOST:PORT/v1 or https://HOST/v1"
+    for key in judge.non_default_keys():
+        if key == "model_name":
+            continue
+        if not judge.model_name:
+            yield f"judge.{key}: needs judge.model_name"
+        elif key in ("url", "api_key", "max_retries", "timeout_s", "max_concurrency"):
+            if not judge.url:
+                yield f"judge.{key}: needs judge.url"
+        elif judge.url:
+            yield f"judge.{key}: cannot change the judge at judge.url"
+        elif key == "vllm_cfg" and judge.as_policy(policy).generation.backend != "vllm":
+            yield "judge.vllm_cfg: needs policy.generation.backend=vllm, and judge.on_cpu=false"
+    yield from _vllm(judge.vllm_cfg, "judge.vllm_cfg")
 
 
 def _is_http(url: str) -> bool:

@@ -4,6 +4,7 @@ from nemo_rl.config.schema.algorithm import GrpoConfig, LossConfig
 from nemo_rl.config.schema.base import Section
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.env import EnvConfig, NemoGymConfig
+from nemo_rl.config.schema.judge import JudgeConfig
 from nemo_rl.config.schema.penalties import RewardPenaltiesConfig
 from nemo_rl.config.schema.policy import GenerationConfig, MegatronConfig, PolicyConfig, TokenizerConfig, VllmConfig
 from nemo_rl.config.schema.run import CheckpointingConfig, ClusterConfig, LoggerConfig, WandbConfig
@@ -15,6 +16,7 @@ __all__ = [
     "EnvConfig",
     "GenerationConfig",
     "GrpoConfig",
+    "JudgeConfig",
     "LoggerConfig",
     "LossConfig",
     "MegatronConfig",
@@ -34,7 +36,12 @@ class Config(Section):
     policy: PolicyConfig = PolicyConfig()
     data: DataConfig = DataConfig()
     env: EnvConfig = EnvConfig()
+    judge: JudgeConfig = JudgeConfig()
     reward_penalties: RewardPenaltiesConfig = RewardPenaltiesConfig()
     checkpointing: CheckpointingConfig = CheckpointingConfig()
     logger: LoggerConfig = LoggerConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    def for_judge(self) -> "Config":
+        """Return the config of a served judge's engines, in which the judge has the policy's place."""
+        return self.changed({"policy": self.judge.as_policy(self.policy)})
