@@ -11,6 +11,7 @@ def test_the_agent_recipe_learns_in_async(tmp_path):
         "policy.backend=megatron",
         "policy.generation.backend=vllm",
         "grpo.max_num_steps=32",
+        "cluster.gpu_memory_gib=20",
         "grpo.async_grpo.enabled=true",
         "grpo.async_grpo.in_flight_weight_updates=true",
         "loss_fn.use_importance_sampling_correction=true",
@@ -18,4 +19,5 @@ def test_the_agent_recipe_learns_in_async(tmp_path):
         f"logger.log_dir={tmp_path}",
     ]
     metrics = nemo_rl.train("agent", overrides).metrics
+    print([step["validation/accuracy"] for step in (metrics[0], metrics[-1])])
     assert metrics[-1]["validation/accuracy"] - metrics[0]["validation/accuracy"] >= 0.3
