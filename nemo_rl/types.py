@@ -4,12 +4,12 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.config.schema import Config
+from nemo_rl.config.schema import Config, GenerationConfig
 from nemo_rl.errors import ComponentError
 
 type Ints = NDArray[np.int64]
@@ -58,6 +58,25 @@ class StopStrings:
 
 
 @dataclass(frozen=True)
+class Distribution:
+    """What tokens are drawn from. A temperature of 0 takes the likeliest, and reports the model's own logprob of it."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+
+    @classmethod
+    def of_training(cls, config: GenerationConfig) -> Self:
+        return cls(config.temperature, config.top_p, config.top_k)
+
+    @classmethod
+    def of_validation(cls, config: GenerationConfig) -> Self:
+        temperature = config.temperature if config.val_temperature is None else config.val_temperature
+        top_k = config.top_k if config.val_top_k is None else config.val_top_k
+        return cls(temperature, config.val_top_p or config.top_p, top_k if top_k and top_k > 0 else None)
+
+
+@dataclass(frozen=True)
 class GenerationRequest:
     prompt_ids: list[int]
     max_tokens: int
@@ -66,6 +85,7 @@ class GenerationRequest:
     routes_from: int | None = None  # the first token of the prompt whose routes are wanted; None for no routes
     stop: StopStrings | None = None
     grammar: str | None = None  # that the reply must follow, in llguidance's Lark
+    distribution: Distribution | None = None  # None for training's
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,18 @@ import torch
 from torch import Tensor
 
 from nemo_rl.config.schema import GenerationConfig
+from nemo_rl.types import Distribution
 
 
-def sampling_logits(logits: Tensor, config: GenerationConfig, keep: Tensor | None = None) -> Tensor:
+def sampling_logits(logits: Tensor, config: GenerationConfig | Distribution, keep: Tensor | None = None) -> Tensor:
     """Apply temperature, then top-k, then top-p, to logits [N, V].
 
     The tokens in `keep` [N] always survive. They were sampled, but rounding or newer weights can push one just
     past the cut, where its logprob would be minus infinity.
     """
     logits = logits.float()
+    if config.temperature == 0:  # Greedy decoding reports the model's own logprobs, as vLLM does.
+        return logits
     if config.temperature != 1:
         logits = logits / config.temperature
     if config.top_k is None and config.top_p == 1:

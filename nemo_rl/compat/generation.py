@@ -77,10 +77,13 @@ def _engine_layout(recipe: Translation, engine_size: int) -> None:
 
 
 def _validation_sampling(recipe: Translation) -> None:
+    """Keep what differs from training. Their null `val_top_k` means no limit, where ours follows `top_k`."""
     for name, default in {"temperature": 1.0, "top_p": 1.0, "top_k": None}.items():
+        key = f"{GENERATION}.val_{name}"
         in_training = recipe.get(f"{GENERATION}.{name}", default)
-        if recipe.take(f"{GENERATION}.val_{name}") not in (in_training, None):
-            recipe.refuse(f"{GENERATION}.val_{name}", f"validation samples as training does; make it equal {name}")
+        in_validation = recipe.take(key, in_training)
+        if in_validation != in_training:
+            recipe.ours[key] = 0 if name == "top_k" and in_validation is None else in_validation
 
 
 def _engine_precision(recipe: Translation) -> None:

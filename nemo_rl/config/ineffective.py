@@ -174,6 +174,7 @@ def _validation(grpo: GrpoConfig, data: DataConfig, checkpointing: Checkpointing
         yield _Idle("data.validation", ("data_path",), reason)
     else:
         return
+    yield _Idle("policy.generation", ("val_temperature", "val_top_p", "val_top_k"), reason)
     if checkpointing.enabled and (checkpointing.metric_name or "").startswith("val:"):
         yield _Idle("checkpointing", ("metric_name", "higher_is_better"), reason)
 

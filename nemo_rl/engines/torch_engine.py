@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Self
@@ -20,7 +20,7 @@ from nemo_rl.models.families import family_of
 from nemo_rl.models.loading import load_model, stored_names
 from nemo_rl.models.names import StoredNames, tensors_of
 from nemo_rl.models.vocabulary import GrammarError, GrammarMatcher, vocabulary_of
-from nemo_rl.types import EngineSpec, Generation, GenerationRequest, Routes, TokenMask
+from nemo_rl.types import Distribution, EngineSpec, Generation, GenerationRequest, Routes, TokenMask
 from nemo_rl.weights.transport import Link, Manifest, Receiver
 
 
@@ -62,7 +62,7 @@ class _RunningBatch:
     def __init__(self, model: Any, spec: EngineSpec, recorder: RouteRecorder | None) -> None:
         self._spec = spec
         self._recorder = recorder
-        self._sampling = spec.config.policy.generation
+        self._in_training = Distribution.of_training(spec.config.policy.generation)
         self._stop_ids = spec.model.stop_token_ids
         self._decoder: Decoder = BatchedDecoder(model) if _decodes_in_batches(spec) else PlainDecoder(model)
         self._prefill = lru_cache(maxsize=16)(self._compute_prompt)
@@ -106,15 +106,14 @@ class _RunningBatch:
         masks = [sequence.next_mask() for sequence in self.sequences]
         if table := MaskTable.of(masks, logits.device):
             logits = table.apply(logits)
-        logprobs = sampling_logits(logits, self._sampling).log_softmax(1)
-        cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
-        if not cumulative[:, -1].isfinite().all():
-            raise FloatingPointError("the model's logits are not finite")
-        draws = cumulative.new_tensor([[each.random.random()] for each in self.sequences]) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, draws, right=True)
-        chosen = logprobs.gather(1, tokens)[:, 0].tolist()
-        for sequence, token, logprob, mask in zip(self.sequences, tokens[:, 0].tolist(), chosen, masks, strict=True):
-            sequence.add_token(token, logprob, mask)
+        by_distribution = defaultdict(list)
+        for row, sequence in enumerate(self.sequences):
+            by_distribution[sequence.request.distribution or self._in_training].append(row)
+        for distribution, rows in by_distribution.items():
+            sequences = [self.sequences[row] for row in rows]
+            tokens, logprobs = _draw(logits[rows], distribution, [each.random.random() for each in sequences])
+            for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+                self.sequences[row].add_token(token, logprob, masks[row])
 
     def _has_ended(self, sequence: _Sequence) -> bool:
         tokens = sequence.reply.token_ids
@@ -222,6 +221,20 @@ class TorchEngine:
         for sequence in ended:
             if not sequence.result.done():
                 sequence.result.set_result(sequence.finished_reply())
+
+
+def _draw(logits: Tensor, distribution: Distribution, uniforms: list[float]) -> tuple[list[int], list[float]]:
+    """Return a token and its logprob for each row of logits [N, V], given a number from [0, 1) for each."""
+    logprobs = sampling_logits(logits, distribution).log_softmax(1)
+    cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
+    if not cumulative[:, -1].isfinite().all():
+        raise FloatingPointError("the model's logits are not finite")
+    if distribution.temperature == 0:
+        tokens = logits.argmax(1, keepdim=True)
+    else:
+        draws = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, draws, right=True)
+    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
 
 
 def _load(spec: EngineSpec) -> Any:

@@ -19,7 +19,7 @@ from nemo_rl.algorithm.masks import compress_mask
 from nemo_rl.concurrency import Thread
 from nemo_rl.engines.vllm_rules import Rules
 from nemo_rl.models.vocabulary import GrammarError, GrammarMatcher, vocabulary_of
-from nemo_rl.types import EngineSpec, Generation, GenerationRequest, Routes, TokenMask
+from nemo_rl.types import Distribution, EngineSpec, Generation, GenerationRequest, Routes, TokenMask
 from nemo_rl.weights.transport import Link, Manifest
 
 _SMALL_MODEL = 4e9  # parameters. A larger one's GPU work hides vLLM's own scheduling.
@@ -78,7 +78,7 @@ def engine_config(spec: EngineSpec) -> Any:
 
 
 def sampling_params(spec: EngineSpec, request: GenerationRequest) -> SamplingParams:
-    sampling = spec.config.policy.generation
+    sampling = request.distribution or Distribution.of_training(spec.config.policy.generation)
     # vLLM cannot be asked for no routes at all, and its core dies unless this is a token of the prompt.
     routes_from = len(request.prompt_ids) - 1 if request.routes_from is None else request.routes_from
     has_rules = request.stop or request.grammar

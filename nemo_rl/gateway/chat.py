@@ -15,7 +15,7 @@ from nemo_rl.gateway.reader import RawReply
 from nemo_rl.gateway.requests import ChatRequest, InvalidRequestError, Options
 from nemo_rl.gateway.sessions import Completion, Session, Sessions
 from nemo_rl.protocols import Engine
-from nemo_rl.types import Generation, GenerationRequest, Rollout, Routes, StopStrings, Turn
+from nemo_rl.types import Distribution, Generation, GenerationRequest, Rollout, Routes, StopStrings, Turn
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ class Chat:
         self.sessions = Sessions(seed, replays_routes=policy.router_replay.enabled)
         self._engine = engine
         self._policy = policy
+        self._in_training = Distribution.of_training(policy.generation)
+        self._in_validation = Distribution.of_validation(policy.generation)
         self._max_turns = max_turns
         self._unwarned_keys = {"temperature", "top_p", "top_k"}
 
@@ -64,7 +66,7 @@ class Chat:
 
     def prompt(self, request: ChatRequest, session: Session) -> EncodedPrompt:
         """Encode a conversation. Where it continues an earlier turn, that turn's own ids are used."""
-        self.warn_of_sampling(request)
+        self.warn_of_sampling(request, session)
         with _noting_overflow(session):
             self._require_turn(session)
             return self.format.prompt(request, session.history)
@@ -103,7 +105,10 @@ class Chat:
         room = self._policy.max_total_sequence_length - len(ids)
         max_tokens = min(room, sampling.max_tokens or room, self._policy.max_new_tokens)
         stops = StopStrings(tuple(sampling.stop), reader.visible_special_ids) if sampling.stop else None
-        wanted = GenerationRequest(ids, max_tokens, seed, session.group, routes_from, stops, sampling.grammar)
+        distribution = self._distribution(session)
+        wanted = GenerationRequest(
+            ids, max_tokens, seed, session.group, routes_from, stops, sampling.grammar, distribution
+        )
         generation = await self._generate(wanted)
 
         raw = reader.read(generation.token_ids, prompt.in_thought)
@@ -149,17 +154,21 @@ class Chat:
             routes = routes[: len(routes) - (len(ids) - end)]
         return Generation(ids[:end], generation.logprobs[:end], routes, generation.masks[:end]), text[:first]
 
-    def warn_of_sampling(self, request: Options) -> None:
+    def _distribution(self, session: Session) -> Distribution:
+        return self._in_training if session.for_training else self._in_validation
+
+    def warn_of_sampling(self, request: Options, session: Session) -> None:
         """Warn, once for each key, that a request cannot change how tokens are sampled."""
         for key in list(self._unwarned_keys):
             asked = getattr(request, key)
-            used = getattr(self._policy.generation, key)
+            used = getattr(self._distribution(session), key)
             if asked is None or asked == used:
                 continue
             if key == "top_k" and asked <= 0 and used is None:  # Both mean that there is no limit.
                 continue
             self._unwarned_keys.remove(key)
-            log.warning("A request asks for %s=%s. Sampling keeps to policy.generation.%s=%s.", key, asked, key, used)
+            ours = key if session.for_training else f"val_{key}"
+            log.warning("A request asks for %s=%s. Sampling keeps to policy.generation.%s=%s.", key, asked, ours, used)
 
 
 @contextmanager

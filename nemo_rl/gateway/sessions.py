@@ -52,10 +52,13 @@ class _Record:
 class Session:
     """What the gateway has seen of one rollout."""
 
-    def __init__(self, group: int, seed: int, *, key: str = "", routes: RouteLog | None = None) -> None:
+    def __init__(
+        self, group: int, seed: int, *, key: str = "", routes: RouteLog | None = None, for_training: bool = True
+    ) -> None:
         self.id = uuid.uuid4().hex
         self.key = key  # its own bearer token, if it has one
         self.group = group
+        self.for_training = for_training
         self.history = History()
         self.routes = routes  # under router replay
         self.error: str | None = None  # Gym 0.4.0 does not pass the text of a 500 on
@@ -151,7 +154,7 @@ class Sessions:
     def open(self, rollout: Rollout, *, with_key: bool) -> Iterator[Session]:
         key = KEY_PREFIX + secrets.token_urlsafe(24) if with_key else ""
         routes = RouteLog() if self._replays_routes and rollout.for_training else None
-        session = Session(rollout.group, rollout.seed, key=key, routes=routes)
+        session = Session(rollout.group, rollout.seed, key=key, routes=routes, for_training=rollout.for_training)
         if with_key:
             self._by_key[_digest(key)] = session
         else:

@@ -16,7 +16,7 @@ from nemo_rl.errors import ComponentError
 from nemo_rl.models.files import ModelFiles
 from nemo_rl.placement.plan import make_plan
 from nemo_rl.training import train
-from nemo_rl.types import GenerationRequest, StopStrings
+from nemo_rl.types import Distribution, GenerationRequest, StopStrings
 from nemo_rl.workers.cluster import reserve_cluster
 from nemo_rl.workers.group import start_workers
 from tests.rig import oracle
@@ -57,8 +57,9 @@ class Pair:
         requests = [GenerationRequest(prompt, tokens, first_seed + i, group=i % 2, **rules) for i in range(count)]
         return await asyncio.gather(*map(self.workers.engine.generate, requests))
 
-    def gaps(self, reply, model=None, prompt=PROMPT):
-        sampling, sampled = self.config.policy.generation, [False] * len(prompt) + [True] * len(reply.token_ids)
+    def gaps(self, reply, model=None, prompt=PROMPT, sampling=None):
+        sampling = sampling or self.config.policy.generation
+        sampled = [False] * len(prompt) + [True] * len(reply.token_ids)
         with torch.no_grad():
             settings = (sampling.temperature, sampling.top_k, sampling.top_p)
             masks = [None] * len(prompt) + reply.masks if reply.masks else None
@@ -98,6 +99,22 @@ async def test_logprobs_are_those_of_the_distribution_that_was_asked_for(pair):
     batches = await asyncio.gather(*(pair.sample(tokens=40, prompt=prompt) for prompt in prompts))
     for prompt, replies in zip(prompts, batches, strict=True):
         assert pair.worst(replies, prompt=prompt) < pair.target.logprob_tolerance
+
+
+async def test_requests_in_one_batch_each_keep_their_own_distribution(pair):
+    hot, narrow = Distribution(2.0), Distribution(1.0, top_p=0.95, top_k=60)
+    wanted = [None, hot, narrow, Distribution(0, top_p=0.5, top_k=2)]
+    *sampled, greedy = await asyncio.gather(*(pair.sample(4, tokens=40, distribution=each) for each in wanted))
+    tolerance = pair.target.logprob_tolerance
+    for distribution, replies in zip(wanted, sampled, strict=False):
+        assert max(pair.gaps(reply, sampling=distribution).max() for reply in replies) < tolerance
+        assert len({tuple(reply.token_ids) for reply in replies}) > 1
+    for reply in greedy:
+        assert pair.gaps(reply, sampling=Distribution()).max() < tolerance
+        with torch.no_grad():
+            logits = pair.model(torch.tensor([PROMPT + reply.token_ids])).logits[0, len(PROMPT) - 1 : -1]
+        chosen = logits[range(len(logits)), reply.token_ids]
+        assert (logits.amax(1) - chosen).max() < tolerance  # Rounding may tip a near tie.
 
 
 async def test_tokens_come_as_often_as_their_logprobs_say(pair):

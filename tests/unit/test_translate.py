@@ -125,7 +125,6 @@ def test_every_feature_that_we_lack_is_refused_at_once_and_each_way_out_works():
     ("keys", "key", "reason"),
     [
         ({"policy.generation.backend": "llama.cpp"}, "policy.generation.backend", "=vllm"),
-        ({"policy.generation.val_temperature": 0.1}, "policy.generation.val_temperature", "equal temperature"),
         ({"policy.optimizer.name": "other.Lion"}, "policy.optimizer.name", "AdamW"),
         ({"policy.model_name": "???", "logger.log_dir": "???"}, "logger.log_dir", "set it"),
         ({f"{M}.enabled": True}, "policy.dtensor_cfg.enabled", "turn one off"),

@@ -187,6 +187,12 @@ class GenerationConfig(Section):
     """Nucleus sampling, mirrored in the trainer."""
     top_k: Count | None = None
     """Top-k sampling, mirrored in the trainer."""
+    val_temperature: NonNegative | None = None
+    """The temperature in validation and `eval`; 0 is greedy, and null means `temperature`."""
+    val_top_p: Fraction | None = None
+    """Nucleus sampling there; null means `top_p`."""
+    val_top_k: int | None = Field(None, ge=-1)
+    """Top-k sampling there; 0 or -1 for no limit, and null means `top_k`."""
     stop_token_ids: list[Annotated[int, Field(ge=0)]] | None = None
     """Tokens that end a reply, beside the model's own."""
     tool_parser: ToolParser | None = None

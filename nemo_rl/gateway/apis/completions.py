@@ -30,7 +30,7 @@ class CompletionRequest(CompletionOptions):
 
 
 async def answer(request: CompletionRequest, session: Session, chat: Chat) -> Answer:
-    chat.warn_of_sampling(request)
+    chat.warn_of_sampling(request, session)
     sampling = Sampling(request.max_tokens, request.seed, request.n, request.stop)
     completions = await chat.sample(chat.raw_prompt(request.prompt, session), sampling, session)
     choices = [
