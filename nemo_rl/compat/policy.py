@@ -8,14 +8,19 @@ from nemo_rl.config.schema import MegatronConfig
 _NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _BALANCING = f"{MEGATRON}.moe_router_load_balancing_type"
 _BALANCING_WEIGHT = f"{MEGATRON}.moe_aux_loss_coeff"
-# The keys of `dtensor_cfg` that split the model or save memory, with Megatron's names for them.
+# The keys of `dtensor_cfg` that split the model, with Megatron's names for them.
 _DTENSOR_LAYOUT = {
     "tensor_parallel_size": "tensor_model_parallel_size",
     "sequence_parallel": "sequence_parallel",
     "context_parallel_size": "context_parallel_size",
     "expert_parallel_size": "expert_model_parallel_size",
-    "activation_checkpointing": "activation_checkpointing",
 }
+# Their keys that save memory, with ours. One that is off leaves the choice to the plan.
+_DTENSOR_SAVINGS = {
+    f"{DTENSOR}.activation_checkpointing": "policy.activation_checkpointing",
+    f"{DTENSOR}.cpu_offload": "policy.optimizer_cpu_offload",
+}
+_MEGATRON_SAVINGS = {f"{MEGATRON}.optimizer.optimizer_cpu_offload": "policy.optimizer_cpu_offload"}
 
 
 def translate_trainer(recipe: Translation) -> None:
@@ -27,6 +32,9 @@ def translate_trainer(recipe: Translation) -> None:
     backend = recipe.take("policy.backend", "megatron" if written_for_megatron else "torch")
     recipe.ours["policy.backend"] = backend
     translate_lora(recipe, f"{MEGATRON}.peft" if written_for_megatron else f"{DTENSOR}.lora_cfg", backend)
+    for theirs, ours in (_MEGATRON_SAVINGS if written_for_megatron else _DTENSOR_SAVINGS).items():
+        if recipe.take(theirs):
+            recipe.ours[ours] = True
 
     if not written_for_megatron:
         recipe.drop(MEGATRON)
@@ -65,6 +73,8 @@ def _megatron_on_torch(recipe: Translation) -> None:
     freeze = f"{MEGATRON}.freeze_moe_router"
     if recipe.get(freeze) and recipe.get(f"{MEGATRON}.expert_model_parallel_size") not in (None, 1):
         recipe.warn(freeze, "is not applied: policy.backend=torch does not freeze routers")
+    if recipe.take(f"{MEGATRON}.activation_checkpointing"):
+        recipe.ours["policy.activation_checkpointing"] = True
 
     kept = {name: recipe.get(f"{MEGATRON}.{name}") for name in ("optimizer", "scheduler")}
     recipe.drop(MEGATRON)

@@ -79,7 +79,7 @@ NO_EFFECT = _under(
             moe_pad_experts_for_cuda_graph_inference inference_moe_token_dispatcher_type inference_grouped_gemm_backend
             mtp_loss_scaling_factor mtp_use_repeated_layer mtp_detach_heads""",
         f"{MEGATRON}.optimizer": """bf16 params_dtype use_distributed_optimizer use_precision_aware_optimizer
-            optimizer_cpu_offload optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d exp_avg_dtype
+            optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d exp_avg_dtype
             exp_avg_sq_dtype store_param_remainders""",
         f"{MEGATRON}.scheduler": "override_opt_param_scheduler",
         GENERATION: """port_range_low port_range_high refit_transport refit_cfg real_quant_export_cpu_offload
@@ -112,7 +112,6 @@ NO_EFFECT = _under(
 REPLACED: dict[str, tuple[Any, str]] = {
     "grpo.use_best_at_k": (False, "is not applied, here or in NeMo-RL"),
     "grpo.use_combined_training": (False, "is not applied, here or in NeMo-RL"),
-    f"{DTENSOR}.cpu_offload": (False, "is not applied. Results are the same, but the GPUs need more memory"),
     f"{MEGATRON}.fp8_cfg": (False, "policy.precision takes the place of FP8, and needs more memory"),
     f"{MEGATRON}.mtp_num_layers": (0, "no multi-token head is trained or saved, and the loss has no term for one"),
     f"{VLLM}.kv_cache_dtype": ("auto", "is not applied: the cache is in policy.precision"),

@@ -94,6 +94,8 @@ def _back_ends(policy: PolicyConfig) -> Iterator[str]:
             yield f"policy.megatron_cfg.{key}: needs policy.backend=megatron"
         if policy.router_replay.enabled:
             yield "policy.router_replay.enabled: needs policy.backend=megatron"
+    if policy.megatron_cfg.activation_checkpointing and policy.activation_checkpointing is False:
+        yield "policy.activation_checkpointing: is false, but policy.megatron_cfg.activation_checkpointing is true"
     if policy.generation.backend != "vllm":
         for key in policy.generation.vllm_cfg.non_default_keys():
             yield f"policy.generation.vllm_cfg.{key}: needs policy.generation.backend=vllm"

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nemo_rl.policy.pinned import host_tensor
+
 
 @dataclass(frozen=True)
 class _Emptied:
@@ -19,10 +21,13 @@ class Offloader:
 
     def __init__(self) -> None:
         self._emptied: list[_Emptied] = []
+        self._copies: dict[torch.UntypedStorage, Tensor] = {}  # kept for the next turn, since pinning is slow
 
     def move_to_host(self, tensors: Iterable[Tensor]) -> None:
         for storage in _gpu_storages(tensors):
-            copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=True)
+            if storage not in self._copies:
+                self._copies[storage] = host_tensor([storage.nbytes()], torch.uint8, pin=True)
+            copy = self._copies[storage]
             copy.untyped_storage().copy_(storage)
             self._empty(storage, copy)
 

@@ -23,7 +23,7 @@ def save(backend: Backend, spec: PolicySpec, updates: int, folder: Path) -> None
     if policy.lora_cfg.enabled:
         stems[ADAPTER] = _ADAPTER
     if updates:
-        stems |= {state: _OPTIMIZER / state for state in _optimizer_states(policy.optimizer)}
+        stems |= {state: _OPTIMIZER / state for state in policy.optimizer.state_names}
     (folder / _OPTIMIZER).mkdir(exist_ok=True)
     for state, stem in stems.items():
         write_shards(backend.export(state), folder / stem, spec.rank, spec.world_size)
@@ -45,7 +45,7 @@ def resume(backend: Backend, spec: PolicySpec, folder: Path) -> int:
     if updates:
         for optimizer in backend.optimizers():
             _allocate_state(optimizer, policy.optimizer, updates)
-        for state in _optimizer_states(policy.optimizer):
+        for state in policy.optimizer.state_names:
             saved = Shards(folder / _OPTIMIZER / state)
             # SGD without momentum saved no buffer. Momentum that is turned on later starts from zero.
             if saved or state != "momentum_buffer":
@@ -53,17 +53,13 @@ def resume(backend: Backend, spec: PolicySpec, folder: Path) -> int:
     return updates
 
 
-def _optimizer_states(config: OptimizerConfig) -> tuple[str, ...]:
-    if config.is_adam:
-        return ("exp_avg", "exp_avg_sq")
-    return ("momentum_buffer",) if config.kwargs.momentum else ()
-
-
 def _allocate_state(optimizer: torch.optim.Optimizer, config: OptimizerConfig, updates: int) -> None:
-    """torch would do this only at the first step."""
+    """torch would do this only at the first step. An offloaded optimizer has its states already, on the host."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            state = {name: torch.zeros_like(parameter) for name in _optimizer_states(config)}
-            if config.is_adam:  # A tensor for each parameter, since torch counts each one up in place.
+            state = optimizer.state[parameter] or {name: torch.zeros_like(parameter) for name in config.state_names}
+            if "step" in state:
+                state["step"].fill_(updates)
+            elif config.is_adam:  # A tensor for each parameter, since torch counts each one up in place.
                 state["step"] = torch.tensor(float(updates), device=parameter.device if group["fused"] else "cpu")
             optimizer.state[parameter] = state

@@ -76,9 +76,8 @@ async def test_compiled_layers_give_the_same(target, tiny_model, tmp_path):
 
 
 async def test_activation_checkpointing_gives_the_same(target, tiny_model, tmp_path):
-    if target.policy != "megatron":
-        pytest.skip("Megatron's own")
-    await check_step(target, tiny_model, tmp_path, {"policy.megatron_cfg.activation_checkpointing": True})
+    key = "megatron_cfg.activation_checkpointing" if target.policy == "megatron" else "activation_checkpointing"
+    await check_step(target, tiny_model, tmp_path, {f"policy.{key}": True})
 
 
 @pytest.mark.parametrize("name", OPTIONS)

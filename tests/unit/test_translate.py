@@ -154,7 +154,7 @@ def test_a_refusal_names_its_key_and_the_way_out(keys, key, reason):
     assert found.keys() == {key} and reason in found[key]
 
 
-def test_features_that_we_have_are_switched_on(caplog):
+def test_features_that_we_have_are_switched_on():
     keys = {"grpo.async_grpo.enabled": True, "grpo.adv_estimator.normalize_rewards": False, f"{V}.max_model_len": 80}
     keys |= {"policy.dtensor_cfg": {"cpu_offload": True, "lora_cfg": {"enabled": True, "target_modules": ["*.q_proj"]}}}
     keys |= {"policy.generation.colocated": {"enabled": False, "resources": {"num_nodes": 1, "gpus_per_node": 8}}}
@@ -173,7 +173,7 @@ def test_features_that_we_have_are_switched_on(caplog):
         "resources": {"num_nodes": 1},
     }
     assert config.loss_fn.truncated_importance_sampling_type == "tis"
-    assert "cpu_offload: is not applied" in caplog.text
+    assert policy.optimizer_cpu_offload
 
 
 WARM_UP = ("LinearLR", {"start_factor": 0.1, "total_iters": 4})

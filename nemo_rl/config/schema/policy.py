@@ -53,6 +53,13 @@ class OptimizerConfig(Section):
     def is_adam(self) -> bool:
         return self.name == "torch.optim.AdamW"
 
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        """torch's names for what the optimizer keeps for each number that it trains."""
+        if self.is_adam:
+            return ("exp_avg", "exp_avg_sq")
+        return ("momentum_buffer",) if self.kwargs.momentum else ()
+
 
 class SchedulerConfig(Section):
     lr_warmup_iters: int = Field(0, ge=0)
@@ -94,7 +101,7 @@ class MegatronConfig(Section):
     moe_aux_loss_coeff: NonNegative = 0.0
     """That loss's weight."""
     activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
+    """Another way to turn `policy.activation_checkpointing` on."""
 
     @property
     def has_balancing_loss(self) -> bool:
@@ -217,6 +224,10 @@ class PolicyConfig(Section):
     """What is computed in; null means bfloat16 on a GPU and float32 on a CPU. Master weights are always float32."""
     compile: bool | None = None
     """Compile the trainer's layers and head; null means on a GPU."""
+    activation_checkpointing: bool | None = None
+    """Recompute each layer in the backward pass, to save GPU memory; null does so only where memory is short."""
+    optimizer_cpu_offload: bool | None = None
+    """Keep the optimizer's state in host memory; null does so only when nothing else fits."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     max_total_sequence_length: int = Field(1024, ge=2)
@@ -233,6 +244,11 @@ class PolicyConfig(Section):
     megatron_cfg: MegatronConfig = MegatronConfig()
     router_replay: RouterReplayConfig = RouterReplayConfig()
     generation: GenerationConfig = GenerationConfig()
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether layers run again in the backward pass. Either of two keys asks for that."""
+        return bool(self.activation_checkpointing or self.megatron_cfg.activation_checkpointing)
 
     @property
     def max_new_tokens(self) -> int:

@@ -70,7 +70,7 @@ class MegatronBackend:
         self._routing: UpdateRouting | None = None  # of the last backward pass
         self._adapters = Adapters(model, arranger, spec) if policy.lora_cfg.enabled else None
         self._model = _with_gradient_buffers(model, policy.optimizer.is_adam, spec.model.has_experts)
-        self._optimizer = MegatronOptimizer(self._model, policy.optimizer)
+        self._optimizer = MegatronOptimizer(self._model, policy.optimizer, bool(policy.optimizer_cpu_offload))
         pretrained = stored_weights(spec.model, policy)
         self.restore(MASTER, pretrained)
         self._pretrained = PretrainedBuffers(model.buffers())

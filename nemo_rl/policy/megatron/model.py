@@ -116,5 +116,5 @@ def _execution(spec: PolicySpec) -> dict[str, Any]:
         "attention_dropout": 0.0,
         "perform_initialization": False,
         "use_cpu_initialization": spec.device == "cpu",
-        **(recompute if parallel.activation_checkpointing else {}),
+        **(recompute if spec.config.policy.recomputes else {}),
     }

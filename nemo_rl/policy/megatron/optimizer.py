@@ -11,10 +11,12 @@ from torch import Tensor
 
 from nemo_rl.config.schema.policy import OptimizerConfig
 from nemo_rl.policy.backend import MASTER
+from nemo_rl.policy.host_optimizer import HostOptimizer
+from nemo_rl.policy.offload import Offloader
 
 
 class MegatronOptimizer:
-    def __init__(self, model: Any, config: OptimizerConfig) -> None:
+    def __init__(self, model: Any, config: OptimizerConfig, on_host: bool) -> None:
         """`model` is wrapped in Megatron's `DistributedDataParallel`, whose config says whether to shard the states."""
         self._sharded: bool = model.ddp_config.use_distributed_optimizer
         kwargs = config.kwargs
@@ -30,11 +32,36 @@ class MegatronOptimizer:
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=self._sharded,
         )
+        gradients = Offloader()
+        if on_host:  # Megatron makes the master weights on the GPU, which has room for them or the gradients.
+            gradients.discard(buffer.grad_data for buffer in (*model.buffers, *model.expert_parallel_buffers))
         self._optimizer = get_megatron_optimizer(settings, [model])
         for group in self._optimizer.param_groups:
             group["weight_decay"] = kwargs.weight_decay  # on every parameter, as in the torch back end
             if config.is_adam:
                 group["fused"] = next(model.parameters()).is_cuda
+        if on_host:
+            self._move_to_host(model, config, gradients)
+
+    def _move_to_host(self, model: Any, config: OptimizerConfig, gradients: Offloader) -> None:
+        """Leave Megatron its master weights only as views of the gradients.
+
+        A step writes each new value over the gradient that it has used up, and Megatron takes it from there.
+        """
+        for each in self._optimizer.chained_optimizers:
+            if each.optimizer:
+                each.optimizer = HostOptimizer(each.optimizer, config)
+        rounded = [each for each in model.parameters() if getattr(each, "main_param", None) is not None]
+        for parameter in rounded:
+            master = parameter.main_param
+            self._owner(parameter).optimizer.keep_master(master)
+            master.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
+        gradients.restore()
+        for parameter in rounded:
+            master = parameter.main_param
+            _, start = self._held(parameter, MASTER)
+            master.data = parameter.main_grad.view(-1)[start : start + master.numel()].view(master.shape)
 
     def torch_optimizers(self) -> list[torch.optim.Optimizer]:
         return [each.optimizer for each in self._optimizer.chained_optimizers]
@@ -61,7 +88,7 @@ class MegatronOptimizer:
         """Return a parameter's master weights or optimizer state, gathered from the data-parallel ranks."""
         piece, start = self._held(parameter, state)
         if not (self._sharded and parameter.requires_grad):
-            return piece.view(parameter.shape)
+            return piece.view(parameter.shape).to(parameter.device)
         flat = torch.zeros(parameter.numel(), device=parameter.device)
         flat[start : start + len(piece)] = piece
         dist.all_reduce(flat, group=self._owner(parameter).data_parallel_group)
@@ -72,7 +99,10 @@ class MegatronOptimizer:
         piece.copy_(value.reshape(-1)[start : start + len(piece)])
 
     def _held(self, parameter: Tensor, state: str) -> tuple[Tensor, int]:
-        """Return the flat piece of a parameter's state that this rank holds, and where in the parameter it starts."""
+        """Return the flat piece of a parameter's state that this rank holds, and where in the parameter it starts.
+
+        The piece is in host memory if the optimizer is offloaded.
+        """
         if not parameter.requires_grad:
             stand_in = parameter.detach() if state == MASTER else torch.zeros_like(parameter)
             return stand_in.float().view(-1), 0
@@ -86,7 +116,8 @@ class MegatronOptimizer:
             start = owner._get_model_param_range_map(parameter)["param"].start
         else:
             return torch.zeros(0, device=parameter.device), 0
-        held = master if state == MASTER else owner.optimizer.state[master][state]
+        states = owner.optimizer.state.get(master, {})
+        held = states.get(MASTER, master) if state == MASTER else states[state]
         return held.detach().view(-1), start
 
     def _owner(self, parameter: Tensor) -> Any:

@@ -19,6 +19,7 @@ from nemo_rl.models.loading import load_model, stored_names
 from nemo_rl.models.names import StoredNames, tensors_of
 from nemo_rl.policy.attention import Layout
 from nemo_rl.policy.backend import ADAPTER, MASTER, NamedTensors, Sums, join_ranks
+from nemo_rl.policy.host_optimizer import HostOptimizer
 from nemo_rl.policy.lora import PretrainedBuffers, require_same_adapter
 from nemo_rl.policy.torch.lora import Adapter
 from nemo_rl.policy.torch.scorer import PACKED_ATTENTION, Scorer, build_scorer
@@ -49,6 +50,8 @@ class TorchBackend:
         candidates = self._adapter.parameters() if self._adapter else self._weights
         self._trained = {name: each for name, each in candidates.items() if each.requires_grad}
         self._optimizer = _build_optimizer(self._trained.values(), spec)
+        if policy.optimizer_cpu_offload:
+            self._optimizer = HostOptimizer(self._optimizer, policy.optimizer)
 
     @torch.no_grad()
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats]:
@@ -163,7 +166,7 @@ def _build_optimizer(parameters: Iterable[Tensor], spec: PolicySpec) -> torch.op
 def _whole(tensor: Tensor) -> Tensor:
     """Gather a tensor that FSDP has sharded."""
     tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _copy_whole(whole: Tensor, into: Tensor) -> None:

@@ -14,6 +14,7 @@ from nemo_rl.models.layers import Mamba
 from nemo_rl.policy.attention import Layout, attend
 from nemo_rl.policy.head import Head
 from nemo_rl.policy.mamba import ScanWeights, scan
+from nemo_rl.policy.torch.recompute import marked_layers, recompute
 from nemo_rl.types import PolicySpec
 
 PACKED_ATTENTION = "nemo_rl_packed"
@@ -55,9 +56,11 @@ class Scorer(nn.Module):
         self._head = Head(spec.config.policy.generation, spec.model.vocab_size, spec.compiled)
         self._dtype = getattr(torch, spec.precision)
         self._packed = spec.model.plain_reason is None
+        self._keeps_rounded_weights = not spec.config.policy.recomputes
 
     def forward(self, layout: Layout) -> Tensor:
-        with torch.autocast(layout.targets.device.type, self._dtype, enabled=self._dtype != torch.float32):
+        rounds = self._dtype != torch.float32
+        with torch.autocast(layout.targets.device.type, self._dtype, rounds, self._keeps_rounded_weights):
             return self._all_at_once(layout) if self._packed else self._one_by_one(layout)
 
     def _all_at_once(self, layout: Layout) -> Tensor:
@@ -91,7 +94,10 @@ def build_scorer(model: Any, spec: PolicySpec) -> Scorer:
     if mamba := family_of(spec.model.family).mamba:
         for mixer in (module for layer in layers for module in layer.modules() if hasattr(module, "A_log")):
             mixer.forward = partial(_packed_mamba, mixer, mamba(model.config), spec.compiled)
-    if spec.compiled:
+    if spec.config.policy.recomputes:
+        for layer in layers or marked_layers(model):
+            recompute(layer, compiled=spec.compiled and bool(layers))
+    elif spec.compiled:
         for layer in layers:
             layer.compile(dynamic=True)
     if spec.world_size > 1:
