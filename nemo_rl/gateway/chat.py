@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 class Sampling:
     """What a call asks of its replies."""
 
+    distribution: Distribution
     max_tokens: int | None = None
     seed: int | None = None
     n: int = 1
@@ -62,11 +63,12 @@ class Chat:
         prompt = self.prompt(request, session)
         grammar = self.format.grammars.write(request, prompt.ids, prompt.in_thought)
         max_tokens = request.max_completion_tokens or request.max_tokens
-        return await self.sample(prompt, Sampling(max_tokens, request.seed, request.n, request.stop, grammar), session)
+        distribution = self.distribution(request, session)
+        sampling = Sampling(distribution, max_tokens, request.seed, request.n, request.stop, grammar)
+        return await self.sample(prompt, sampling, session)
 
     def prompt(self, request: ChatRequest, session: Session) -> EncodedPrompt:
         """Encode a conversation. Where it continues an earlier turn, that turn's own ids are used."""
-        self.warn_of_sampling(request, session)
         with _noting_overflow(session):
             self._require_turn(session)
             return self.format.prompt(request, session.history)
@@ -105,9 +107,8 @@ class Chat:
         room = self._policy.max_total_sequence_length - len(ids)
         max_tokens = min(room, sampling.max_tokens or room, self._policy.max_new_tokens)
         stops = StopStrings(tuple(sampling.stop), reader.visible_special_ids) if sampling.stop else None
-        distribution = self._distribution(session)
         wanted = GenerationRequest(
-            ids, max_tokens, seed, session.group, routes_from, stops, sampling.grammar, distribution
+            ids, max_tokens, seed, session.group, routes_from, stops, sampling.grammar, sampling.distribution
         )
         generation = await self._generate(wanted)
 
@@ -154,14 +155,12 @@ class Chat:
             routes = routes[: len(routes) - (len(ids) - end)]
         return Generation(ids[:end], generation.logprobs[:end], routes, generation.masks[:end]), text[:first]
 
-    def _distribution(self, session: Session) -> Distribution:
-        return self._in_training if session.for_training else self._in_validation
-
-    def warn_of_sampling(self, request: Options, session: Session) -> None:
-        """Warn, once for each key, that a request cannot change how tokens are sampled."""
+    def distribution(self, request: Options, session: Session) -> Distribution:
+        """Return what the call's tokens are drawn from. Warn, once for each key, that a request cannot change that."""
+        distribution = self._in_training if session.for_training else self._in_validation
         for key in list(self._unwarned_keys):
             asked = getattr(request, key)
-            used = getattr(self._distribution(session), key)
+            used = getattr(distribution, key)
             if asked is None or asked == used:
                 continue
             if key == "top_k" and asked <= 0 and used is None:  # Both mean that there is no limit.
@@ -169,6 +168,7 @@ class Chat:
             self._unwarned_keys.remove(key)
             ours = key if session.for_training else f"val_{key}"
             log.warning("A request asks for %s=%s. Sampling keeps to policy.generation.%s=%s.", key, asked, ours, used)
+        return distribution
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """The rollouts under way: how a call finds its own, and the record of the replies that each was given."""
 
 import asyncio
-import hashlib
 import secrets
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -14,6 +13,8 @@ from typing import Any
 from nemo_rl.gateway.chat_format import EncodedPrompt
 from nemo_rl.gateway.context import Context
 from nemo_rl.gateway.history import Exchange, History
+from nemo_rl.gateway.judging import JudgeCalls
+from nemo_rl.gateway.keys import Keys
 from nemo_rl.gateway.reader import RawReply
 from nemo_rl.gateway.requests import InvalidRequestError, Message
 from nemo_rl.gateway.routes import RouteLog
@@ -62,6 +63,7 @@ class Session:
         self.history = History()
         self.routes = routes  # under router replay
         self.error: str | None = None  # Gym 0.4.0 does not pass the text of a 500 on
+        self.judge_calls = JudgeCalls()
         self.was_refused = False  # for want of a turn or of room
         self.conversations: dict[str, list[Message]] = {}  # by the id of the response that each ends with
         self._seed = seed
@@ -132,6 +134,7 @@ class Session:
 
     def end(self) -> None:
         self._is_over = True
+        self.judge_calls.end()
         for task in self._waiting:  # Gym 0.4.0 would wait for ever, and so would a weight update.
             task.cancel()
 
@@ -147,7 +150,7 @@ class Sessions:
         self._seed = seed
         self._replays_routes = replays_routes
         self._by_id: dict[str, Session] = {}
-        self._by_key: dict[bytes, Session] = {}  # by its digest, so that the time of a look-up tells nothing
+        self._keys = Keys[Session]()
         self._anonymous_calls = count()
 
     @contextmanager
@@ -155,29 +158,34 @@ class Sessions:
         key = KEY_PREFIX + secrets.token_urlsafe(24) if with_key else ""
         routes = RouteLog() if self._replays_routes and rollout.for_training else None
         session = Session(rollout.group, rollout.seed, key=key, routes=routes, for_training=rollout.for_training)
-        if with_key:
-            self._by_key[_digest(key)] = session
-        else:
+        if not with_key:
             self._by_id[session.id] = session
         try:
-            yield session
+            with self._keys.held(key, session) if with_key else nullcontext():
+                yield session
         finally:
             self._by_id.pop(session.id, None)
-            self._by_key.pop(_digest(key), None)
             session.end()
 
     def with_key(self, key: str) -> Session | None:
-        return self._by_key.get(_digest(key))
+        return self._keys.get(key)
 
-    def find(self, name: object, seed: int | None) -> Session:
+    def named(self, name: object) -> Session | None:
+        return self._by_id.get(name) if isinstance(name, str) else None
+
+    def note_judge_failure(self, reason: str) -> None:
+        """Note that a call that named no rollout has failed. It may have been for any of those that have no key."""
+        for session in self._by_id.values():
+            session.judge_calls.note_failure(f"{reason}. The call named no rollout, so all that were under way fail")
+
+    def find(self, name: object, seed: object) -> Session:
         """Find the session that a call with the run's token names. A call that names none gets one to itself."""
         if name is None:
             number = next(self._anonymous_calls)
             return Session(-1 - number, derive_seed(self._seed, "anonymous", number) if seed is None else 0)
-        if not isinstance(name, str) or name not in self._by_id:
-            # Gym 0.4.0 plays on after its caller has hung up. This ends it.
-            raise InvalidRequestError("this rollout is over")
-        return self._by_id[name]
+        if session := self.named(name):
+            return session
+        raise InvalidRequestError("this rollout is over")  # Gym 0.4.0 would play on after its caller has hung up.
 
 
 def _record(completion: Completion) -> _Record:
@@ -187,7 +195,3 @@ def _record(completion: Completion) -> _Record:
     prompt.exchanges.append(Exchange(prompt.written, turn.generation.token_ids))
     context = prompt.written.context
     return _Record(context, turn.generation, turn.routes, completion.text, completion.truncated)
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="replace")).digest()

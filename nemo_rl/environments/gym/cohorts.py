@@ -37,6 +37,8 @@ class _Cohort:
     # Without a number, Gym goes by the prompt's text, and would mix steps, validation and the leavings of a failure.
     number: int = field(default_factory=lambda: derive_seed(uuid.uuid4().hex))
     members: int = 0
+    scored: int = 0
+    whole: asyncio.Event = field(default_factory=asyncio.Event)  # All of its members are scored.
     broken: asyncio.Event = field(default_factory=asyncio.Event)
 
     def join(self) -> Json:
@@ -84,6 +86,11 @@ class Cohorts:
             del self._filling[key]
         try:
             outcome: Outcome = await first(self._play(rollout, columns), cohort.fail_once_broken())
+            cohort.scored += 1
+            if cohort.scored == self._size:
+                cohort.whole.set()
+            # A judge's failure falls on one member, but the verifier has scored them all without its answer.
+            await first(cohort.whole.wait(), cohort.fail_once_broken())
         except BaseException:
             cohort.broken.set()
             if self._filling.get(key) is cohort:

@@ -79,8 +79,10 @@ class GymEnvironment:
                 result = _parse(answer, agent)
             except RolloutError as error:
                 await asyncio.sleep(0.2)  # If a server has died, let that be seen before the next attempt.
+                session.judge_calls.require_success()
                 cause = f" The model's own error was {session.error}" if session.error else ""
                 raise RolloutError(self._children.redact(f"{error}{cause}")) from None
+        session.judge_calls.require_success()
         outcome = read_result(result, agent, session.truncated)
         return self._as_recorded(outcome, session)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from nemo_rl.concurrency import in_thread
 from nemo_rl.config.paths import expand
 from nemo_rl.config.schema import NemoGymConfig
+from nemo_rl.environments.gym.resolve import JUDGE_SERVER
 from nemo_rl.environments.gym.served_model import ServedModel
 from nemo_rl.environments.gym.venv import gym_venv, server_venv
 from nemo_rl.errors import InputError
@@ -47,6 +48,10 @@ class ServerSpec:
         """Its own part of the config."""
         settings: Json = self.gym_config[self.name][self.kind][self.folder.name]
         return settings
+
+    @property
+    def asks_our_judge(self) -> bool:
+        return any(isinstance(value, dict) and value.get("name") == JUDGE_SERVER for value in self.settings.values())
 
 
 class GymInstallation:
@@ -98,7 +103,10 @@ class GymInstallation:
         """Has Gym resolve its config. Each call picks new ports."""
         answer = await self._resolve()
         if "error" in answer:
-            raise InputError(f"env.nemo_gym: Gym refuses its config: {self._children.redact(answer['error'])}")
+            error = self._children.redact(answer["error"])
+            if answer.get("lacks_judge") and not self._model.has_judge:
+                error += "\nOne of its servers wants a judge and has none. With judge.model_name, the run gives it one."
+            raise InputError(f"env.nemo_gym: Gym refuses its config: {error}")
         servers = []
         for fields in answer["servers"]:
             folder = Path(fields.pop("folder"))
@@ -137,7 +145,8 @@ class GymInstallation:
             **config.overrides,
             **self._model.gym_keys,
         }
-        env = {**self.env, "NEMO_RL_GYM_CONFIG": json.dumps(initial)}
+        judge = json.dumps(self._model.judge_keys)
+        env = {**self.env, "NEMO_RL_GYM_CONFIG": json.dumps(initial), "NEMO_RL_GYM_JUDGE": judge}
         command = (await self.gym_python(), "-P", _RESOLVE_SCRIPT)
         child = await self._children.start("gym config", command, env, cwd=root)
         try:

@@ -1,4 +1,4 @@
-"""Resolves a Gym config with Gym's own code, and lists its servers. Run as a script by Gym's Python, never by ours.
+"""Resolves a Gym config with Gym's own code, and lists its servers. It is a script for Gym's Python.
 
 The config comes in an environment variable, since it may hold keys.
 """
@@ -6,20 +6,33 @@ The config comes in an environment variable, since it may hold keys.
 import json
 import os
 import re
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+JUDGE_SERVER = "nemo_rl_judge"  # the model server that calls the run's judge
 _POLICY_CONFIG = "responses_api_models/vllm_model/configs/vllm_model_for_training.yaml"
 _KINDS = ("responses_api_models", "resources_servers", "responses_api_agents", "environment_servers")
 
 
-def resolve(initial: dict[str, Any]) -> dict[str, Any]:
-    """Merges the config's files and picks ports. The policy's model server is added if they have none."""
+def resolve(initial: dict[str, Any], judge: dict[str, str] | None, lacking_judge: list[str]) -> dict[str, Any]:
+    """Merges the config's files and picks ports. The policy's model server is added if they have none.
+
+    The servers that want a judge and have none are added to `lacking_judge`, and get `judge` if there is one.
+    """
     from nemo_gym.global_config import GlobalConfigDictParser, GlobalConfigDictParserConfig
     from omegaconf import OmegaConf
 
-    parser = GlobalConfigDictParser()
+    class Parser(GlobalConfigDictParser):  # type: ignore[misc]
+        def raise_on_missing_values(self, merged: Any) -> None:  # Gym calls it after merging, and before any check.
+            paths = list(find_unmet_judges(merged, initial))
+            lacking_judge.extend(path[0] for path in paths)
+            if judge and paths:
+                give_judge(merged, paths, judge)
+            super().raise_on_missing_values(merged)
+
+    parser = Parser()
     _, configs = parser.load_extra_config_paths(list(initial["config_paths"]))
     if not any("policy_model" in config for config in configs):
         initial["config_paths"].insert(0, _POLICY_CONFIG)
@@ -28,6 +41,65 @@ def resolve(initial: dict[str, Any]) -> dict[str, Any]:
     )
     resolved: Any = OmegaConf.to_container(parser.parse(options), resolve=True)
     return resolved
+
+
+def model_references(config: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    """Yields the path of each setting that names a model server: the server's name, its kind, its folder, the key."""
+    for name, section in config.items():
+        for kind in _KINDS if isinstance(section, dict) else ():
+            for folder_name, settings in (section.get(kind) or {}).items():
+                for key, value in settings.items():
+                    if isinstance(value, dict) and value.get("type") == "responses_api_models":
+                        yield name, kind, folder_name, key
+
+
+def at(config: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        config = config.get(key) if isinstance(config, dict) else None
+    return config
+
+
+def find_unmet_judges(merged: Any, overrides: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    """Yields the settings such as `judge_model_server` that name no model, one that is not set up, or the policy.
+
+    Gym's configs name the policy for want of a judge. Where the user's overrides do, it is meant.
+    """
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    def is_set_up(name: str) -> bool:
+        try:
+            section = OmegaConf.to_container(merged[name], resolve=True, throw_on_missing=True)
+        except (OmegaConfBaseException, ValueError):
+            return False
+        return '"MISSING"' not in json.dumps(section)  # `arena_judge` falls back on this word.
+
+    written: Any = OmegaConf.to_container(merged, resolve=False)
+    for path in model_references(written):
+        if "judge" not in path[-1]:
+            continue
+        name = OmegaConf.select(merged, ".".join((*path, "name")), throw_on_resolution_failure=False)
+        if name == "policy_model":
+            if at(overrides, (*path, "name")) is None:
+                yield path
+        elif name is None or not is_set_up(name):
+            yield path
+
+
+def give_judge(merged: Any, paths: list[tuple[str, ...]], judge: dict[str, str]) -> None:
+    """Points the settings at a new model server for `judge`, and takes out the servers that it stands in for."""
+    from omegaconf import OmegaConf
+
+    settings = {"entrypoint": "app.py", "return_token_id_information": False, "uses_reasoning_parser": True, **judge}
+    before = OmegaConf.to_container(merged, resolve=False)
+    merged[JUDGE_SERVER] = {"responses_api_models": {"vllm_model": settings}}
+    for name, kind, folder_name, key in paths:
+        merged[name][kind][folder_name][key]["name"] = JUDGE_SERVER
+    after: Any = OmegaConf.to_container(merged, resolve=False)
+    still_named = {"policy_model", *(at(after, (*path, "name")) for path in model_references(after))}
+    for name in {at(before, (*path, "name")) for path in paths} - still_named:
+        if name in after:
+            del merged[name]
 
 
 def list_servers(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -95,11 +167,13 @@ def is_installed(line: str) -> bool:
 def main() -> None:
     import nemo_gym  # noqa: F401 (a broken install is not a config error)
 
+    judge = json.loads(os.environ["NEMO_RL_GYM_JUDGE"])
+    lacking_judge: list[str] = []
     try:
-        config = resolve(json.loads(os.environ["NEMO_RL_GYM_CONFIG"]))
+        config = resolve(json.loads(os.environ["NEMO_RL_GYM_CONFIG"]), judge, lacking_judge)
         answer = {"config": config, "servers": list_servers(config)}
     except Exception as error:
-        answer = {"error": f"{type(error).__name__}: {error}"}
+        answer = {"error": f"{type(error).__name__}: {error}", "lacks_judge": bool(lacking_judge)}
     print("@nemo-rl", json.dumps(answer))
 
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from nemo_rl.config.schema import PolicyConfig
 from nemo_rl.gateway.endpoint import Endpoint
+from nemo_rl.gateway.judging import JUDGE, JUDGE_ROUTES
 
 
 @dataclass(frozen=True)
@@ -16,16 +17,22 @@ class ServedModel:
     token: str
     in_flight: int = 1  # how many rollouts the run plays at once
     on_every_interface: bool = False  # If so, `url` names loopback, and another machine needs another address.
+    has_judge: bool = False  # The gateway also answers for a judge.
 
     @classmethod
-    def at(cls, endpoint: Endpoint, policy: PolicyConfig, in_flight: int) -> Self:
+    def at(cls, endpoint: Endpoint, policy: PolicyConfig, in_flight: int, has_judge: bool = False) -> Self:
         on_every_interface = policy.generation.gateway.host in ("0.0.0.0", "::")
-        return cls(policy.model_name, endpoint.url, endpoint.token, in_flight, on_every_interface)
+        return cls(policy.model_name, endpoint.url, endpoint.token, in_flight, on_every_interface, has_judge)
 
     @property
     def gym_keys(self) -> dict[str, str]:
         """The keys that Gym's configs refer to."""
         return {"policy_base_url": f"{self.url}/v1", "policy_api_key": self.token, "policy_model_name": self.name}
+
+    @property
+    def judge_keys(self) -> dict[str, str] | None:
+        """The settings of a Gym model server that calls the run's judge, if there is one."""
+        return {"base_url": self.url + JUDGE_ROUTES, "api_key": self.token, "model": JUDGE} if self.has_judge else None
 
 
 # For reading Gym's config, which refers to the model, without starting anything. Nothing calls this address.

@@ -25,7 +25,7 @@ from nemo_rl.processes.local_ray import LocalRay
 
 log = logging.getLogger(__name__)
 
-_AGENT_MAIN = Path(__file__).with_name("agent_main.py")
+_SERVER_MAIN = Path(__file__).with_name("server_main.py")
 _MAX_RESTARTS = 5  # of one server, with no rollout succeeding in between
 _PORT_RETRIES = 3
 _OBJECT_STORE_BYTES = 2**28
@@ -79,8 +79,11 @@ class _Launcher:
 def _arguments(spec: ServerSpec) -> list[str]:
     """Returns what a server's Python is given."""
     model_server = spec.settings.get("model_server")
-    if spec.kind == "responses_api_agents" and isinstance(model_server, dict):
-        return ["-P", str(_AGENT_MAIN), model_server["name"], spec.entrypoint]
+    is_agent = spec.kind == "responses_api_agents"
+    # An agent reaches the model through a route of its own. Any other model, such as a simulated user, is not trained.
+    policy_servers = [spec.name, model_server["name"]] if is_agent and isinstance(model_server, dict) else []
+    if policy_servers or spec.asks_our_judge:
+        return ["-P", str(_SERVER_MAIN), *policy_servers, spec.entrypoint]
     return [spec.entrypoint]
 
 
@@ -150,6 +153,8 @@ async def start_servers(
     gym_python = await installation.gym_python()
     starting_ray = ray.start(os.cpu_count() or 1, 0, _OBJECT_STORE_BYTES, gym_python)
     ray_address, (specs, pythons) = await both(starting_ray, prepare_servers())
+    if model.has_judge:
+        _say_who_asks_the_judge(specs)
     launcher = _Launcher(group, installation.env, pythons, ray_address, config.startup_timeout_s)
 
     async def launch(specs: Sequence[ServerSpec]) -> GymServers:
@@ -168,6 +173,13 @@ async def start_servers(
         await group.stop()
         specs = await installation.list_servers()
     return await launch(specs)
+
+
+def _say_who_asks_the_judge(specs: Sequence[ServerSpec]) -> None:
+    if names := [spec.name for spec in specs if spec.asks_our_judge]:
+        log.info("The run's judge answers %s.", ", ".join(names))
+    else:
+        log.warning("judge.model_name: none of Gym's servers wants a judge and lacks one.")
 
 
 def _copies(specs: Sequence[ServerSpec], num_copies: int | None, in_flight: int) -> list[ServerSpec]:

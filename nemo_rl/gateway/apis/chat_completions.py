@@ -3,17 +3,21 @@
 import time
 import uuid
 from collections.abc import Iterator
+from typing import Any
 
 from nemo_rl.gateway.apis.answer import Answer, sampled_ids, usage
 from nemo_rl.gateway.chat import Chat
 from nemo_rl.gateway.dialects.base import ToolCall, to_json
 from nemo_rl.gateway.parsing import Reply
-from nemo_rl.gateway.requests import ChatRequest
+from nemo_rl.gateway.requests import ChatRequest, read_request
 from nemo_rl.gateway.sessions import Completion, Session
 from nemo_rl.types import Generation, Json
 
 
-async def answer(request: ChatRequest, session: Session, chat: Chat) -> Answer:
+async def answer(body: Any, session: Session, chat: Chat) -> Answer:
+    if session.key and isinstance(body, dict) and isinstance(body.get("messages"), list):
+        body = body | {"messages": session.history.read(body["messages"])}
+    request = read_request(body)
     chat.format.require_readable_calls(request)
     completions = await chat.reply_to(request, session)
     choices = []

@@ -8,7 +8,7 @@ from pydantic import StrictBool, StrictInt, field_validator
 
 from nemo_rl.gateway.apis.answer import Answer, sampled_ids, usage
 from nemo_rl.gateway.chat import Chat, Sampling
-from nemo_rl.gateway.requests import CompletionOptions, Items
+from nemo_rl.gateway.requests import CompletionOptions, Items, read_as
 from nemo_rl.gateway.sessions import Session
 from nemo_rl.types import Generation, Json
 
@@ -29,9 +29,9 @@ class CompletionRequest(CompletionOptions):
         return prompt[0]
 
 
-async def answer(request: CompletionRequest, session: Session, chat: Chat) -> Answer:
-    chat.warn_of_sampling(request, session)
-    sampling = Sampling(request.max_tokens, request.seed, request.n, request.stop)
+async def answer(body: Any, session: Session, chat: Chat) -> Answer:
+    request = read_as(CompletionRequest, body)
+    sampling = Sampling(chat.distribution(request, session), request.max_tokens, request.seed, request.n, request.stop)
     completions = await chat.sample(chat.raw_prompt(request.prompt, session), sampling, session)
     choices = [
         {

@@ -11,7 +11,7 @@ from nemo_rl.gateway.apis.chat_completions import assistant_message
 from nemo_rl.gateway.apis.response_events import events_of
 from nemo_rl.gateway.apis.response_items import Item, as_items, as_messages, new_id
 from nemo_rl.gateway.chat import Chat
-from nemo_rl.gateway.requests import ChatRequest, InvalidRequestError, Items, Message, Options, read_request
+from nemo_rl.gateway.requests import ChatRequest, InvalidRequestError, Items, Message, Options, read_as, read_request
 from nemo_rl.gateway.sessions import Completion, Session
 from nemo_rl.types import Json
 
@@ -55,7 +55,8 @@ class ResponseRequest(Options):
         return tools
 
 
-async def answer(request: ResponseRequest, session: Session, chat: Chat) -> Answer:
+async def answer(body: Any, session: Session, chat: Chat) -> Answer:
+    request = read_as(ResponseRequest, body)
     history = _earlier_messages(request.previous_response_id, session) + as_messages(request.input)
     if not history and not request.instructions:
         raise InvalidRequestError("input: it is empty")

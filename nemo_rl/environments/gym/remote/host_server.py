@@ -88,7 +88,13 @@ class HostServer:
         try:
             gateway_url = await _find_gateway(heartbeat, trainer.address)
             log.info("A trainer has attached, with its model at %s/v1.", gateway_url)
-            model = ServedModel(heartbeat.model_name, gateway_url, heartbeat.gateway_token, heartbeat.in_flight)
+            model = ServedModel(
+                heartbeat.model_name,
+                gateway_url,
+                heartbeat.gateway_token,
+                heartbeat.in_flight,
+                has_judge=heartbeat.has_judge,
+            )
             http = await stack.enter_async_context(open_http())
             gym = await start_own_gym(self._config, model, http, self._children, stack)
             self._gym.set_result(gym)

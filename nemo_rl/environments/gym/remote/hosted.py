@@ -144,6 +144,7 @@ async def _heartbeat_for(model: ServedModel, host_url: str) -> Heartbeat:
         gateway_token=model.token,
         model_name=model.name,
         in_flight=model.in_flight,
+        has_judge=model.has_judge,
     )
 
 

@@ -14,6 +14,7 @@ class Heartbeat(BaseModel):
     gateway_token: str
     model_name: str
     in_flight: int
+    has_judge: bool = False
 
 
 class HostStatus(BaseModel):
