@@ -15,6 +15,7 @@ from typing import Any
 
 # The gateway's and `resolve.py`'s, which cannot be imported here.
 ROLLOUT_KEY = "nemo_rl_rollout"
+ROLLOUT_HEADER = "X-Nemo-Rl-Rollout"
 JUDGE_SERVER = "nemo_rl_judge"
 _MODEL_ROUTES = ("/v1/responses", "/v1/chat/completions")
 
@@ -49,7 +50,8 @@ def note_rollouts() -> None:
     from nemo_gym.server_utils import SimpleServer
 
     async def note(request: Request) -> None:
-        if request.method == "POST" and request.url.path.endswith(("/run", "/verify", "/step", *_MODEL_ROUTES)):
+        _rollout.set(request.headers.get(ROLLOUT_HEADER))
+        if not _rollout.get() and request.method == "POST" and request.url.path.endswith(("/run", *_MODEL_ROUTES)):
             body = await request.json()
             params = body.get("responses_create_params") or body
             _rollout.set((params.get("metadata") or {}).get(ROLLOUT_KEY))
@@ -65,7 +67,7 @@ def note_rollouts() -> None:
 
 
 def name_rollouts(servers: set[str]) -> None:
-    """Adds `_rollout` to the `metadata` of each model call that goes to one of `servers`."""
+    """Passes `_rollout` on: in a header of each call, and in the `metadata` of a model call to one of `servers`."""
     from nemo_gym.server_utils import ServerClient
     from pydantic import BaseModel
 
@@ -74,6 +76,8 @@ def name_rollouts(servers: set[str]) -> None:
     async def request(client: Any, server_name: str, url_path: str, *args: Any, **options: Any) -> Any:
         rollout = _rollout.get()
         body = options.get("json")
+        if rollout:
+            options["headers"] = {**(options.get("headers") or {}), ROLLOUT_HEADER: rollout}
         if rollout and body and server_name in servers and url_path.endswith(_MODEL_ROUTES):
             fields = body.model_dump(exclude_unset=True) if isinstance(body, BaseModel) else body
             options["json"] = {**fields, "metadata": {**(fields.get("metadata") or {}), ROLLOUT_KEY: rollout}}
