@@ -53,10 +53,10 @@ from nemo_rl.rollout.scheduler import Scheduler, planned_steps
 from nemo_rl.steps import Steps, StepTimer, TimedSync
 from nemo_rl.tracking.files import write_config
 from nemo_rl.tracking.ownership import claim_run_folder, keep_logs_of_original
-from nemo_rl.tracking.tracker import Tracker, as_logger_error
+from nemo_rl.tracking.tracker import Tracker, as_logger_error, require_loggers
 from nemo_rl.training import Trainer
 from nemo_rl.types import Episode, ModelInfo
-from nemo_rl.validation import Validator
+from nemo_rl.validation import Validator, has_reached_target, warn_of_unplayed_datasets
 from nemo_rl.workers.cluster import reserve_cluster
 from nemo_rl.workers.group import WorkerGroup, start_workers
 
@@ -149,6 +149,7 @@ class Run(Job):
         super().__init__(config, redact)
         self._start_time = time.monotonic()
         require_back_ends(config.policy)
+        require_loggers(config.logger)
         self._prompts, self._validation = load_prompts(locate_data(config, redact), for_agent=bool(config.env.agent))
         self._fixed_settings = fixed_settings(config, self._prompts.fingerprint)
         self._contents = file_digests(config)
@@ -169,7 +170,10 @@ class Run(Job):
             print_changes(saved, self.redact.config(), self._contents)
             require_same(saved, self._fixed_settings)
             require_same_prompts(saved, config.data, self._contents)
-            if start.step >= config.grpo.max_num_steps or not sampler.left:
+            has_stopped_early = has_reached_target(config.grpo, start.metrics)
+            if has_stopped_early:
+                log.info("At step %d, %s had reached its threshold.", start.step, config.grpo.stop_metric)
+            if has_stopped_early or start.step >= config.grpo.max_num_steps or not sampler.left:
                 await self._return_finished_run(saved)
                 return
             print_change_of_learning_rate(saved, config, len(self._prompts))
@@ -195,6 +199,8 @@ class Run(Job):
         config = self.config
         if config.grpo.lag and not config.loss_fn.use_importance_sampling_correction:
             log.warning("Async rollouts come from older weights: see loss_fn.use_importance_sampling_correction.")
+        if self._validation is not None:
+            warn_of_unplayed_datasets(config.grpo, self._validation)
         validates = self._validation is not None and config.grpo.val_period > 0
         ranks_by_validation = (config.checkpointing.metric_name or "").startswith("val")
         if validates and ranks_by_validation and config.checkpointing.save_period % config.grpo.val_period:

@@ -2,14 +2,17 @@
 
 import asyncio
 import json
-import math
+import uuid
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
+from typing import Any
 
-from nemo_rl.checkpoint.store import saved_steps
+import filelock
+
+from nemo_rl.checkpoint.store import Progress, saved_steps
 from nemo_rl.concurrency import both, first, in_thread
 from nemo_rl.config.schema import Config, MegatronConfig
 from nemo_rl.config.secrets import Redactor
@@ -20,11 +23,18 @@ from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.job import Job
 from nemo_rl.placement.plan import make_plan
 from nemo_rl.run import StartedModel, load_model_info, require_back_ends, start_rollouts
-from nemo_rl.tracking.metrics import validation_metrics
-from nemo_rl.types import Group
+from nemo_rl.tracking.files import RunFolder
+from nemo_rl.tracking.metrics import prefixed
+from nemo_rl.tracking.ownership import claim_run_folder
+from nemo_rl.tracking.scores import Scoring
+from nemo_rl.tracking.tracker import as_logger_error, tokenizer_json
+from nemo_rl.types import Group, Json
+from nemo_rl.validation import warn_of_unplayed_datasets
 from nemo_rl.workers.cluster import reserve_cluster
 from nemo_rl.workers.group import start_engines
 from nemo_rl.workers.replicas import Replicas
+
+_PLAIN_SCORING = Scoring()
 
 
 def evaluate(config: Config, redact: Redactor, checkpoint: Path | None, samples: int | None) -> int:
@@ -52,12 +62,24 @@ class _Evaluation(Job):
         require_back_ends(self.config.policy)
         train, validation = load_prompts(locate_data(self.config, self.redact), for_agent=bool(self.config.env.agent))
         prompts = validation or train
+        warn_of_unplayed_datasets(self.config.grpo, prompts)
         start_model = partial(self._start_engines, prompts, self.add_component("workers"))
         runner, started = await start_rollouts(self, start_model, [prompts])
         watching = [engine.watch() for engine in started.workers.handles]
         groups = await first(runner.validate(prompts, step=0), *watching)
         about = {"model": self.config.policy.model_name, "data": "validation" if validation else "train"}
-        print(self.redact(json.dumps({**about, **summarise(groups)}, indent=1)))
+        scoring = Scoring(self.config.grpo.val_pass_above, prompts.source_row)
+        print(self.redact(json.dumps({**about, **summarise(groups, scoring)}, indent=1)))
+        self._save(groups, scoring, started.model.files.tokenizer)
+
+    def _save(self, groups: Sequence[Group], scoring: Scoring, tokenizer: Any) -> None:
+        """Write a run folder that has this validation as its step 0, so that the report can show it."""
+        path = Path(self.config.logger.log_dir)
+        with as_logger_error(path), filelock.FileLock(path / ".lock"):  # Evaluations may run side by side.
+            claim_run_folder(path, uuid.uuid4().hex, Progress())
+            folder = RunFolder(self.config.logger, self.redact, 0, tokenizer_json(tokenizer))
+            folder.write_validation(0, groups)
+            folder.write(0, prefixed("validation", scoring.metrics(groups)), groups=(), account=None)
 
     async def _start_engines(self, prompts: Prompts, cleanup: AsyncExitStack) -> StartedModel[Replicas]:
         model, cluster = await both(
@@ -70,40 +92,23 @@ class _Evaluation(Job):
         return StartedModel(model, engine=replicas, workers=replicas)
 
 
-def summarise(groups: Sequence[Group]) -> dict[str, float | None]:
-    """Summarise the rewards, with equal weight for each row.
-
-    The samples of one row are not independent, so the standard error is that of the rows' means.
-    """
-    rewards_by_row = [rewards for rewards in map(_rewards, groups) if rewards]
-    if not rewards_by_row:
+def summarise(groups: Sequence[Group], scoring: Scoring = _PLAIN_SCORING) -> Json:
+    """Summarise the rewards of all the rows, and of each dataset's."""
+    if not scoring.rewards_by_prompt(groups):
         raise ComponentError("environment", "no rollout was scored")
-    means = [fmean(rewards) for rewards in rewards_by_row]
-    summary = {
-        "mean_reward": fmean(means),
-        "standard_error": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
-        "num_rows": len(rewards_by_row),
-    }
-    samples = len(groups[0].episodes)
-    powers_of_two = {2**power for power in range(samples.bit_length())}
-    for k in sorted(powers_of_two | {samples}):
-        summary[f"pass@{k}"] = _pass_at(k, rewards_by_row)
-    others = validation_metrics(groups)
-    return summary | {name: value for name, value in others.items() if name not in ("accuracy", "pass_k")}
+    summary = _summary(groups, scoring)
+    if names := dict.fromkeys(group.dataset for group in groups if group.dataset):
+        own_groups = {name: [group for group in groups if group.dataset == name] for name in names}
+        summary["datasets"] = {name: _summary(own, scoring) for name, own in own_groups.items()}
+    return summary
 
 
-def _rewards(group: Group) -> list[float]:
-    return [episode.env_reward for episode in group.episodes if episode.usable and episode.env_reward is not None]
-
-
-def _pass_at(k: int, rewards_by_row: Sequence[Sequence[float]]) -> float | None:
-    """Return the chance that, of k samples of a row drawn without replacement, at least one earns more than 0."""
-    chances_of_none = []
-    for rewards in rewards_by_row:
-        if len(rewards) >= k:
-            wrong = [reward for reward in rewards if reward <= 0]
-            chances_of_none.append(math.comb(len(wrong), k) / math.comb(len(rewards), k))
-    return 1 - fmean(chances_of_none) if chances_of_none else None
+def _summary(groups: Sequence[Group], scoring: Scoring) -> Json:
+    """Give each row the same weight in the mean. A score that too few rollouts were left for is null."""
+    means = [fmean(rewards) for rewards in scoring.rewards_by_prompt(groups)]
+    leading = ["standard_error", "num_rows", *(f"pass@{k}" for k in scoring.sizes_of_draws(groups))]
+    scores = {name: value for name, value in scoring.overall(groups).items() if name not in ("accuracy", "pass_k")}
+    return {"mean_reward": fmean(means) if means else None, **dict.fromkeys(leading), **scores}
 
 
 def _model_of(checkpoint: Path) -> str:

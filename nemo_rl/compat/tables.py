@@ -38,7 +38,7 @@ NO_EFFECT = _under(
         "": "git_meta container data_plane",
         "grpo": """batch_multiplier calculate_advantages_on_gpu skip_reference_policy_logprobs_calculation
             adv_estimator.minus_baseline adv_estimator.reward_weights async_grpo.max_generation_failures
-            stop_at_validation_threshold deduplicate_multimodal_data debug_payload_metrics
+            deduplicate_multimodal_data debug_payload_metrics
             num_val_generations_per_prompt invalid_tool_call_strategy penalize_invalid_tool_call
             penalize_malformed_thinking best_at_k_k best_at_k_m combined_training_weight_mode
             combined_training_best_at_k_weight combined_training_pass_at_1_weight dynamic_sampling_oversample_ratio""",
@@ -102,7 +102,7 @@ NO_EFFECT = _under(
             skip_mm_profiling limit_mm_per_prompt mm_processor_cache_gb enable_return_routed_experts""",
         "data": "num_workers num_prompts_per_dataloader custom_dataloader",
         "env": "should_log_nemo_gym_responses math.num_workers",
-        "logger": """num_val_samples_to_print monitor_gpus gpu_monitoring tensorboard mlflow swanlab
+        "logger": """num_val_samples_to_print monitor_gpus gpu_monitoring tensorboard mlflow.artifact_location swanlab
             wandb.log_nemo_gym_full_result_tables wandb.group wandb.tags wandb.notes""",
         "cluster": "master_port_range_low master_port_range_high segment_size",
     }
@@ -117,14 +117,13 @@ REPLACED: dict[str, tuple[Any, str]] = {
     f"{VLLM}.kv_cache_dtype": ("auto", "is not applied: the cache is in policy.precision"),
 }
 
-_LOGS = "use logger.wandb_enabled or logger.tensorboard_enabled"
+_LOGS = "use logger.wandb_enabled, logger.tensorboard_enabled or logger.mlflow_enabled"
 _OWN_CONFIG = "use policy.hf_config_overrides"
 
 # What we lack: the value that leaves it off, as null and an empty value also do, and the nearest thing that we have.
 LACKING: dict[str, tuple[Any, str]] = {
     "grpo.adv_estimator.name": ("grpo", "GRPO's is the only advantage estimator"),
     "grpo.val_start_at": (-1, "validation runs every grpo.val_period steps from the start"),
-    "grpo.stop_at_validation_metric": (None, "end the run with grpo.max_num_steps"),
     "loss_fn.use_kl_in_reward": (False, "the KL term is part of the loss"),
     "loss_fn.positive_example_nll_weight": (0, "the loss has no such term"),
     "checkpointing.pretrained_checkpoint": (None, "export it to Hugging Face's format, for policy.model_name"),
@@ -150,7 +149,7 @@ LACKING: dict[str, tuple[Any, str]] = {
     "env.math.verifier_type": ("math", "write the verifier as a function, for env.reward"),
     "env.math.stop_strings": (None, f"use {GENERATION}.stop_token_ids"),
     "env.should_mask_flagged_samples": (True, "an episode that Gym flags is always left out of the loss"),
-    "logger.mlflow_enabled": (False, _LOGS),
+    "logger.mlflow.run_id": (None, "a resume continues the run that `mlflow_id` in logger.log_dir names"),
     "logger.swanlab_enabled": (False, _LOGS),
 }
 

@@ -164,7 +164,9 @@ def _data(data: DataConfig) -> Iterator[_Idle]:
 
 
 def _validation(grpo: GrpoConfig, data: DataConfig, checkpointing: CheckpointingConfig) -> Iterator[_Idle]:
-    how = ("max_val_samples", "val_num_generations_per_prompt")
+    how = ("max_val_samples", "val_num_generations_per_prompt", "val_pass_above", "stop_at_validation_metric")
+    if not grpo.stop_at_validation_metric:
+        yield _Idle("grpo", ("stop_at_validation_threshold",), "without grpo.stop_at_validation_metric")
     if not (data.validation.data_path or _splits(data)):
         reason = "without data.validation.data_path or data.train.split_validation_size"
         yield _Idle("grpo", ("val_period", "val_at_start", "val_at_end", *how), reason)
@@ -203,5 +205,7 @@ def _checkpointing(checkpointing: CheckpointingConfig) -> Iterator[_Idle]:
 def _logger(logger: LoggerConfig) -> Iterator[_Idle]:
     if not logger.wandb_enabled:
         yield _Idle("logger.wandb", (), "without logger.wandb_enabled=true")
+    if not logger.mlflow_enabled:
+        yield _Idle("logger.mlflow", (), "without logger.mlflow_enabled=true")
     if not logger.rollout_period:
         yield _Idle("logger", ("max_rollout_groups",), "while logger.rollout_period is 0")

@@ -48,6 +48,8 @@ def _grpo(grpo: GrpoConfig) -> Iterator[str]:
         yield "grpo.advantage_clip_low: is above advantage_clip_high"
     if grpo.reward_scaling.source_min >= grpo.reward_scaling.source_max:
         yield "grpo.reward_scaling.source_min: must be below source_max"
+    if grpo.stop_at_validation_metric and grpo.stop_at_validation_threshold is None:
+        yield "grpo.stop_at_validation_threshold: stop_at_validation_metric needs the value at which to stop"
 
 
 def _loss(loss: LossConfig) -> Iterator[str]:

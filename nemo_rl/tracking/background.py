@@ -21,7 +21,8 @@ class Sink(Protocol):
 
     def write(self, step: int, metrics: Mapping[str, float], samples: Sequence[Group]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, has_failed: bool) -> None:
+        """`has_failed` says whether an error has ended the run."""
 
 
 class BackgroundSink:
@@ -43,9 +44,9 @@ class BackgroundSink:
             self._warned_of_backlog = True
             log.warning("%s is %d steps behind, and misses steps until it catches up.", self._name, MAX_BACKLOG)
 
-    async def close(self) -> None:
+    async def close(self, has_failed: bool = False) -> None:
         try:
-            await asyncio.wait_for(self._thread.run(self._close), CLOSE_TIMEOUT_S)
+            await asyncio.wait_for(self._thread.run(self._close, has_failed), CLOSE_TIMEOUT_S)
         except TimeoutError:
             log.warning("%s did not finish within %g s. metrics.jsonl has every step.", self._name, CLOSE_TIMEOUT_S)
         finally:
@@ -61,10 +62,10 @@ class BackgroundSink:
                 self._sink.write(step, metrics, samples)
         self._room.release()
 
-    def _close(self) -> None:
+    def _close(self, has_failed: bool) -> None:
         if self._sink:
             with self._warning_on_failure("finish"):
-                self._sink.close()
+                self._sink.close(has_failed)
 
     @contextmanager
     def _warning_on_failure(self, action: str) -> Iterator[None]:

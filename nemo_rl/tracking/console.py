@@ -1,6 +1,7 @@
 """A progress bar, a short line for each step, and warnings that a curve alone would not give."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 
 from rich.console import Console
@@ -19,6 +20,7 @@ _STEP_LINE = {
     "train/mean_gen_tokens_per_sample": "length {:.0f}",
     "timing/train/total_step_time": "{:.1f}s",
     "validation/accuracy": "validation accuracy {:.3f}",
+    "validation/standard_error": "(standard error {:.3f})",
 }
 _STALL_WARNING_PERIOD = 3  # steps in a row that learn nothing
 _HIGH_LOGPROB_ERROR = 1.1
@@ -45,6 +47,8 @@ class ConsoleLog:
     def show(self, step: int, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
         parts = [text.format(metrics[name]) for name, text in _STEP_LINE.items() if name in metrics]
         self._bar.console.out(f"step {step}  {'  '.join(parts)}", highlight=False)
+        for line in _dataset_lines(metrics):
+            self._bar.console.out(line, highlight=False)
         self._bar.update(self._task, completed=step)
         _warn_of_lost_rollouts(metrics, groups)
         if step > 0:  # Step 0 is only a validation.
@@ -62,6 +66,19 @@ class ConsoleLog:
         self._stalled_steps += 1
         if self._stalled_steps % _STALL_WARNING_PERIOD == 0:
             log.warning("Nothing has been learnt for %d steps: %s.", self._stalled_steps, _stall_cause(metrics, groups))
+
+
+def _dataset_lines(metrics: Mapping[str, float]) -> list[str]:
+    """Gives the validation score of each dataset, if there are several."""
+    lines = []
+    for key, rows in metrics.items():
+        match = re.fullmatch(r"validation/(?!rewards/)(.+)/num_rows", key)
+        prefix = key.removesuffix("num_rows")
+        if match and f"{prefix}accuracy" in metrics:
+            error = metrics.get(f"{prefix}standard_error")
+            spread = "" if error is None else f" (standard error {error:.3f})"
+            lines.append(f"  {match[1]}: {metrics[f'{prefix}accuracy']:.3f}{spread} on {rows:.0f} rows")
+    return lines if len(lines) > 1 else []
 
 
 def _stall_cause(metrics: Mapping[str, float], groups: Sequence[Group]) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import orjson
 import yaml
@@ -13,7 +14,8 @@ import yaml
 from nemo_rl.config.schema import LoggerConfig
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.tracking import tensorboard_sink
-from nemo_rl.types import Episode, Group, Json, Phase, Segment
+from nemo_rl.tracking.records import rollout_record, writable
+from nemo_rl.types import Group, Json, Phase
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -21,12 +23,17 @@ PROMPTS = "prompts.jsonl"
 FAILURES = "failures.jsonl"
 ENDING = "ending.json"
 ROLLOUTS = "rollouts"
+VALIDATION = "validation"
 TOKENIZER = "tokenizer.json"
 TENSORBOARD = "tensorboard"
 WANDB = "wandb"
 WANDB_ID = "wandb_id"
+MLFLOW_ID = "mlflow_id"
 RUN_ID = "run_id"
-OF_ONE_RUN = (RUN_ID, CONFIG, METRICS, PROMPTS, FAILURES, ENDING, ROLLOUTS, TOKENIZER, TENSORBOARD, WANDB, WANDB_ID)
+OF_SERVICES = (WANDB, WANDB_ID, MLFLOW_ID)  # They tie the folder to a run that is kept elsewhere.
+_RECORDS = (METRICS, PROMPTS, FAILURES, ENDING, ROLLOUTS, VALIDATION, TENSORBOARD)
+OF_ONE_RUN = (RUN_ID, CONFIG, TOKENIZER, *_RECORDS, *OF_SERVICES)
+_EPISODES: dict[Phase, str] = {"train": ROLLOUTS, "validation": VALIDATION}
 
 
 class RunFolder:
@@ -47,11 +54,19 @@ class RunFolder:
         """Writes one step. The metrics go last, so a reader that finds a step there finds the rest of it too."""
         period = self._config.rollout_period
         if groups and period and step % period == 0:
-            self._write_rollouts(step, groups)
+            kept = sorted(groups, key=lambda group: group.id)[: self._config.max_rollout_groups]
+            self._write_episodes(rollout_name(step), kept)
         self.write_failures("train", step, groups)
         if account:
             _append(self.path / PROMPTS, [{"step": step, **account}])
         _append(self.path / METRICS, [{"step": step, **metrics}])
+
+    def write_validation(self, step: int, groups: Sequence[Group]) -> None:
+        """Writes a validation's episodes and failures. Only a run that writes no rollouts leaves its episodes out."""
+        if self._config.rollout_period:
+            (self.path / VALIDATION).mkdir(exist_ok=True)
+            self._write_episodes(rollout_name(step, "validation"), groups)
+        self.write_failures("validation", step, groups)
 
     def write_failures(self, phase: Phase, step: int, groups: Sequence[Group]) -> None:
         """Writes one record for each different error of each group, however the rollouts are thinned."""
@@ -67,35 +82,12 @@ class RunFolder:
         """Writes the error that ended the run, and the account of the step that it cut short."""
         _replace(self.path / ENDING, [_as_line({"error": self._writable(error), "prompts": account})])
 
-    def _write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
-        kept = sorted(groups, key=lambda group: group.id)[: self._config.max_rollout_groups]
-        records = (self._rollout_record(group, episode) for group in kept for episode in group.episodes)
-        _replace(self.path / rollout_name(step), map(_as_line, records))
+    def _write_episodes(self, name: str, groups: Sequence[Group]) -> None:
+        records = (rollout_record(group, episode, self._redact) for group in groups for episode in group.episodes)
+        _replace(self.path / name, map(_as_line, records))
 
-    def _rollout_record(self, group: Group, episode: Episode) -> Json:
-        return {
-            "row": group.row,
-            "group": group.id,
-            "status": episode.status,
-            "reward": episode.reward,
-            "env_reward": episode.env_reward,
-            "advantage": episode.advantage,
-            "policy_version": group.version,
-            "agent": episode.agent,
-            "error": episode.error and self._writable(episode.error),
-            "left_out": episode.left_out,
-            "turn_advantages": [vars(turn) for turn in episode.turn_advantages],
-            "segments": [_segment_record(segment) for segment in episode.segments],
-        }
-
-    def _writable(self, error: str) -> str:
-        """Masks the secrets in an environment's message, and escapes lone surrogates, which orjson refuses."""
-        return self._redact(error).encode(errors="backslashreplace").decode()
-
-
-def _segment_record(segment: Segment) -> Json:
-    """Leaves out the routes, which would be many times the size of the rest."""
-    return {"token_ids": segment.token_ids, "sampled": segment.sampled, "logprobs": segment.logprobs}
+    def _writable(self, value: Any) -> Any:
+        return writable(value, self._redact)
 
 
 def _forget_after(folder: Path, last_step: int) -> None:
@@ -104,9 +96,10 @@ def _forget_after(folder: Path, last_step: int) -> None:
     for path in (folder / METRICS, folder / PROMPTS, folder / FAILURES):
         if path.exists():
             _replace(path, (_as_line(record) for record in read_steps(path) if record["step"] <= last_step))
-    for step, path in rollout_files(folder).items():
-        if step > last_step:
-            path.unlink()
+    for phase in _EPISODES:
+        for step, path in rollout_files(folder, phase).items():
+            if step > last_step:
+                path.unlink()
     tensorboard_sink.forget_after(folder / TENSORBOARD, last_step)
 
 
@@ -126,15 +119,15 @@ def read_steps(path: Path) -> Iterator[Json]:
                 yield record
 
 
-def rollout_name(step: int) -> str:
+def rollout_name(step: int, phase: Phase = "train") -> str:
     """Returns the path of a step's rollouts within the run folder."""
-    return f"{ROLLOUTS}/step_{step}.jsonl"
+    return f"{_EPISODES[phase]}/step_{step}.jsonl"
 
 
-def rollout_files(folder: Path) -> dict[int, Path]:
+def rollout_files(folder: Path, phase: Phase = "train") -> dict[int, Path]:
     """Returns a run's rollout files by step, in order."""
     by_step = {}
-    for path in (folder / ROLLOUTS).glob("step_*.jsonl"):
+    for path in (folder / _EPISODES[phase]).glob("step_*.jsonl"):
         if match := re.fullmatch(r"step_(\d+)", path.stem):
             by_step[int(match[1])] = path
     return dict(sorted(by_step.items()))

@@ -39,22 +39,51 @@ def train_metrics(kept: Sequence[Group], rejected: Sequence[Group], step: int) -
         "num_overlong_prompts": _count_overlong(groups),
         "num_rejected_groups": len(rejected),
     }
-    return metrics | _advantage_metrics(in_loss) | _fault_rates(scored) | _agent_metrics(scored)
+    for name, own in by_dataset(groups).items():
+        metrics |= prefixed(f"{name}/reward", _means(mean=_env_rewards(_episodes(own))))
+    return metrics | _advantage_metrics(in_loss) | _fault_rates(scored) | _part_means(scored) | _agent_metrics(scored)
 
 
-def validation_metrics(groups: Sequence[Group]) -> Metrics:
+def validation_metrics(groups: Sequence[Group], pass_above: float = 0.0, *, with_agents: bool = True) -> Metrics:
     """Describes a validation, by the rewards as the environment gave them."""
     scored = _usable(groups)
     metrics = _means(accuracy=_env_rewards(scored), avg_length=[episode.num_sampled for episode in scored])
     if len(groups[0].episodes) > 1:
         rewards_by_prompt = [_env_rewards(_usable([group])) for group in groups]
-        metrics |= _means(pass_k=[float(max(rewards) > 0) for rewards in rewards_by_prompt if rewards])
+        metrics |= _means(pass_k=[float(max(rewards) > pass_above) for rewards in rewards_by_prompt if rewards])
     metrics |= {
         "num_samples": len(scored),
         "num_failed": _count(_episodes(groups), "failed"),
         "num_overlong_prompts": _count_overlong(groups),
     }
-    return metrics | _fault_rates(scored) | _agent_metrics(scored)
+    return metrics | _fault_rates(scored) | _part_means(scored) | (_agent_metrics(scored) if with_agents else {})
+
+
+def by_dataset(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """Sorts the groups that have a dataset by the name that it has among the metrics.
+
+    That is its own, or `datasets/NAME` where its own would mix its metrics with the parts' or with an agent's.
+    """
+    datasets = defaultdict(list)
+    for group in groups:
+        if group.dataset:
+            datasets[group.dataset].append(group)
+    players = {(group.dataset, episode.agent) for group in groups for episode in group.episodes if episode.turns}
+
+    def is_taken(name: str) -> bool:
+        differs = any((dataset == name) != (agent == name) for dataset, agent in players)
+        return name.partition("/")[0] == "rewards" or (differs and any(agent == name for _, agent in players))
+
+    return {f"datasets/{name}" if is_taken(name) else name: own for name, own in datasets.items()}
+
+
+def _part_means(episodes: Sequence[Episode]) -> Metrics:
+    """Returns the mean of each part of the reward, over the episodes that it applies to."""
+    values = defaultdict(list)
+    for episode in episodes:
+        for part, value in episode.rewards.items():
+            values[f"rewards/{part}"].append(value)
+    return _means(**values)
 
 
 def _advantage_metrics(episodes: Sequence[Episode]) -> Metrics:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nemo_rl.checkpoint.store import Progress, read_saved_config, saved_steps
-from nemo_rl.tracking.files import METRICS, OF_ONE_RUN, ROLLOUTS, RUN_ID, WANDB, WANDB_ID, read_steps
+from nemo_rl.tracking.files import METRICS, OF_ONE_RUN, OF_SERVICES, ROLLOUTS, RUN_ID, read_steps
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def keep_logs_of_original(folder: Path, checkpoint_dir: Path) -> None:
     aside = _new_earlier_folder(folder)
     for name in OF_ONE_RUN:
         with suppress(FileNotFoundError):
-            if name in (WANDB, WANDB_ID):  # W&B's run stays with the original.
+            if name in OF_SERVICES:  # W&B's run and MLflow's stay with the original.
                 (folder / name).rename(aside / name)
             elif (folder / name).is_dir():
                 shutil.copytree(folder / name, aside / name)

@@ -34,7 +34,7 @@ class TensorBoardSink:
             self._writer = None  # A writer never recovers from a failed write, so the next step starts another file.
             raise
 
-    def close(self) -> None:
+    def close(self, has_failed: bool = False) -> None:
         if self._writer:
             self._writer.close()
 

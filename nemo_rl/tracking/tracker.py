@@ -1,6 +1,7 @@
-"""Hands each step to the console, the run folder, TensorBoard and W&B, without holding up the next."""
+"""Hands each step to the console, the run folder, TensorBoard, W&B and MLflow, without holding up the next."""
 
 import asyncio
+import importlib.util
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from nemo_rl.tracking.account import SamplerProgress, failed_step_account, step_
 from nemo_rl.tracking.background import BackgroundSink
 from nemo_rl.tracking.console import ConsoleLog
 from nemo_rl.tracking.files import TENSORBOARD, RunFolder
+from nemo_rl.tracking.mlflow_sink import MlflowSink
 from nemo_rl.tracking.samples import pick_samples
 from nemo_rl.tracking.tensorboard_sink import TensorBoardSink
 from nemo_rl.tracking.wandb_sink import WandbSink
@@ -38,7 +40,7 @@ class Tracker:
         self._num_rows = num_rows
         self._sampler = sampler
         with as_logger_error(Path(config.log_dir).absolute()):
-            self._folder = RunFolder(config, redact, resumed_step, _tokenizer_json(tokenizer))
+            self._folder = RunFolder(config, redact, resumed_step, tokenizer_json(tokenizer))
         self._disk = Thread()
         self._writing: asyncio.Future[None] | None = None
         self._console = ConsoleLog(resumed_step, total_steps)
@@ -54,7 +56,7 @@ class Tracker:
                 with suppress(ComponentError):  # A full disk must not hide that error.
                     await self._record_ending(error)
         finally:
-            await self.close()
+            await self.close(has_failed=isinstance(error, Exception))
 
     async def record(self, step: int, metrics: Mapping[str, float], groups: Sequence[Group] = ()) -> None:
         """Starts to write a step, once the one before it is on disk."""
@@ -67,9 +69,9 @@ class Tracker:
         self._console.show(step, metrics, groups)
 
     async def record_validation(self, step: int, groups: Sequence[Group]) -> None:
-        """Starts to write a validation's failures. Its metrics go to `record`, with the step's."""
+        """Starts to write a validation's episodes. Its metrics go to `record`, with the step's."""
         await self.flush()
-        self._writing = self._disk.run(self._folder.write_failures, "validation", step, groups)
+        self._writing = self._disk.run(self._folder.write_validation, step, groups)
 
     async def flush(self) -> None:
         """Returns once everything recorded is in the run folder."""
@@ -82,13 +84,13 @@ class Tracker:
             if self._writing.done():  # If we were cancelled instead, `close` must still wait for it.
                 self._writing = None
 
-    async def close(self) -> None:
+    async def close(self, has_failed: bool = False) -> None:
         self._console.close()
         try:
             await self.flush()
         finally:
             self._disk.close()
-            await asyncio.gather(*(sink.close() for sink in self._sinks))
+            await asyncio.gather(*(sink.close(has_failed) for sink in self._sinks))
 
     async def _record_ending(self, error: Exception) -> None:
         await self.flush()
@@ -100,6 +102,12 @@ class Tracker:
                 account = {"step": error.step, **failed_step_account(error.groups, self._num_rows, self._sampler)}
         self._writing = self._disk.run(self._folder.write_ending, _describe(error), account)
         await self.flush()
+
+
+def require_loggers(config: LoggerConfig) -> None:
+    """Refuse a logger whose package is not installed."""
+    if config.mlflow_enabled and not importlib.util.find_spec("mlflow"):
+        raise InputError("logger.mlflow_enabled: mlflow is not installed; add `--extra mlflow` to `uv run`")
 
 
 def _describe(error: Exception) -> str:
@@ -114,10 +122,12 @@ def _start_sinks(config: LoggerConfig, redact: Redactor, folder: Path, resumed_s
         sinks.append(BackgroundSink("TensorBoard", partial(TensorBoardSink, folder / TENSORBOARD, resumed_step)))
     if config.wandb_enabled:
         sinks.append(BackgroundSink("W&B", partial(WandbSink, config.wandb, redact, folder)))
+    if config.mlflow_enabled:
+        sinks.append(BackgroundSink("MLflow", partial(MlflowSink, config.mlflow, redact, folder)))
     return sinks
 
 
-def _tokenizer_json(tokenizer: Any) -> str | None:
+def tokenizer_json(tokenizer: Any) -> str | None:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     return backend.to_str() if backend else None
 

@@ -56,10 +56,10 @@ class WandbSink:
             record["train/samples"] = wandb.Table(columns=_COLUMNS, data=rows)
         self._run.log(record)
 
-    def close(self) -> None:
+    def close(self, has_failed: bool = False) -> None:
         import wandb
 
-        self._run.finish()
+        self._run.finish(exit_code=int(has_failed))
         wandb.teardown()  # ends W&B's own process, which is left to `atexit` otherwise
 
     def _table_row(self, step: int, group: Group, episode: Episode) -> list[Any]:

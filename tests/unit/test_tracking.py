@@ -54,6 +54,7 @@ async def test_a_rollout_file_has_one_record_an_episode(tmp_path):
     records = lines(tmp_path / "rollouts/step_2.jsonl")
     assert [record["row"] for record in records] == [2, 2, 2, 3, 3, 3]
     common = {"row": 2, "group": 2, "policy_version": 1, "left_out": None}
+    common |= {"dataset": "", "rewards": {}, "text": None, "info": {}}
     tokens = {
         "token_ids": encode("QxyTz"),
         "sampled": [False, True, True, False, True],

@@ -75,7 +75,7 @@ class Stuck:
     def write(self, step, metrics, samples):
         self.steps.append(step)
 
-    def close(self):
+    def close(self, has_failed):
         pass
 
 

@@ -86,10 +86,22 @@ class GrpoConfig(Section):
     max_val_samples: Count | None = None
     """Validate on the first rows only; null for all."""
     val_num_generations_per_prompt: Count = 1
-    """Samples for each validation row; above 1, `validation/pass_k` is logged."""
+    """Samples for each validation row; pass@k is logged for k up to this."""
+    val_pass_above: float = 0.0
+    """For pass@k, a sample passes if its reward is above this."""
+    stop_at_validation_metric: str | None = Field(None, min_length=1)
+    """Save and end once this validation metric, such as `accuracy` or `DATASET/pass@4`, reaches the threshold."""
+    stop_at_validation_threshold: float | None = None
+    """The least value of that metric that ends the run."""
     async_grpo: AsyncGrpoConfig = AsyncGrpoConfig()
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
+
+    @property
+    def stop_metric(self) -> str | None:
+        """`stop_at_validation_metric` as it is logged. It may be typed so, or as `val:NAME`, or bare."""
+        name = self.stop_at_validation_metric
+        return name and "validation/" + name.removeprefix("val:").removeprefix("validation/")
 
     @property
     def lag(self) -> int:

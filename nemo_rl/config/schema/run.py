@@ -39,18 +39,30 @@ class WandbConfig(Section):
     """The team or user."""
 
 
+class MlflowConfig(Section):
+    experiment_name: Text = "grpo"
+    """The MLflow experiment, which is made if it is missing."""
+    run_name: Text | None = None
+    """The run's name."""
+    tracking_uri: str | None = None
+    """A server or a database; null means `MLFLOW_TRACKING_URI`, or else `mlflow.db` in the working directory."""
+
+
 class LoggerConfig(Section):
     log_dir: str = "logs/grpo"
     """Receives `config.yaml`, `metrics.jsonl` and `rollouts/`."""
     rollout_period: int = Field(1, ge=0)
-    """Write the rollouts of every Nth step; 0 for none."""
+    """Write the rollouts of every Nth step; 0 for none, not even validation's."""
     max_rollout_groups: Count | None = None
     """Groups written for each such step; null for all."""
     tensorboard_enabled: bool = False
     """Write metrics for TensorBoard, under `log_dir/tensorboard/`."""
     wandb_enabled: bool = False
     """Send metrics to Weights & Biases."""
+    mlflow_enabled: bool = False
+    """Send metrics to MLflow. It needs the extra `mlflow`."""
     wandb: WandbConfig = WandbConfig()
+    mlflow: MlflowConfig = MlflowConfig()
 
 
 class ClusterConfig(Section):
