@@ -41,14 +41,18 @@ class WeightSync(Protocol):
         """Give every engine the policy's weights. Called inside `training`."""
 
 
-class Environment(Protocol):
+class Playable(Protocol):
+    """What rollouts need of an environment."""
+
     def __str__(self) -> str:
         """What a rollout waits for, as a message would name it."""
 
-    async def start(self) -> None: ...
-
     async def run(self, rollout: Rollout) -> Outcome:
         """Play one rollout from a fresh start, or raise `RolloutError`; `ContextOverflowError` if it has no room."""
+
+
+class Environment(Playable, Protocol):
+    async def start(self) -> None: ...
 
     async def close(self) -> None:
         """Release everything, even after a `start` that failed or was cancelled."""

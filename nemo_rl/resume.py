@@ -12,6 +12,7 @@ from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.data import DataConfig, DatasetConfig
 from nemo_rl.data.dataset import DatasetPrompts
+from nemo_rl.data.mix import Mix
 from nemo_rl.errors import InputError, abridged
 from nemo_rl.rollout.scheduler import planned_steps
 from nemo_rl.types import Json
@@ -37,14 +38,14 @@ def print_changes(saved: Checkpoint, settings: Json, contents: Mapping[str, str]
         log.warning("These settings differ from those that %s was trained with:%s", saved.path, listed)
 
 
-def print_change_of_learning_rate(saved: Checkpoint, config: Config, rows: int) -> None:
+def print_change_of_learning_rate(saved: Checkpoint, config: Config, mix: Mix) -> None:
     """Warn if the next step's learning rate is not what it was to be. A longer run, for one, stretches the decay."""
     if not saved.config:
         return
     progress = saved.progress
 
     def next_rate(config: Config) -> float:
-        total_steps = planned_steps(config.grpo, rows, progress.step, progress.planned_rows)
+        total_steps = planned_steps(config.grpo, mix, progress.step, progress.planned_rows)
         return learning_rate(progress.step + 1, total_steps, config.policy)
 
     before = next_rate(saved.config)
@@ -58,6 +59,16 @@ def require_same(saved: Checkpoint, fixed: Json) -> None:
     for key, value in fixed.items():
         if saved.identity.fixed.get(key) != value:
             _refuse(saved, key)
+
+
+def require_same_mix(saved: Checkpoint, mix: Mix) -> None:
+    """Refuse to give joined datasets weights, or to take them away. Their values may change."""
+    state = saved.progress.sampler
+    if (len(state.turns) if state else 1) != len(mix.sizes):
+        raise InputError(
+            f"data.train.weight: {saved.path} was trained {'without' if len(mix.sizes) > 1 else 'with'} weights, which "
+            "order the rows in another way. Name it as checkpointing.resume_from, with another checkpoint_dir"
+        )
 
 
 def require_same_prompts(saved: Checkpoint, data: DataConfig, contents: Mapping[str, str]) -> None:

@@ -19,8 +19,8 @@ from nemo_rl.algorithm.packing import Packing
 from nemo_rl.checkpoint.identity import RunIdentity, file_digests, fixed_settings, function_digest, function_key
 from nemo_rl.checkpoint.saver import Saver
 from nemo_rl.checkpoint.store import Checkpoint, Checkpoints, Progress
-from nemo_rl.concurrency import both, in_thread
-from nemo_rl.config.schema import Config, PolicyConfig
+from nemo_rl.concurrency import both, in_thread, together
+from nemo_rl.config.schema import Config, EnvConfig, PolicyConfig
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.data.prompts import Prompts, load_prompts
 from nemo_rl.engines.limits import require_engine_support
@@ -29,6 +29,7 @@ from nemo_rl.environments.gym.environment import GymEnvironment
 from nemo_rl.environments.gym.served_model import ServedModel
 from nemo_rl.environments.python.agent_environment import AgentEnvironment
 from nemo_rl.environments.python.environment import PythonEnvironment, require_playable
+from nemo_rl.environments.routing import EnvironmentRouter
 from nemo_rl.errors import InputError
 from nemo_rl.gateway.chat import Chat
 from nemo_rl.gateway.chat_format import ChatFormat
@@ -42,9 +43,11 @@ from nemo_rl.resume import (
     print_change_of_learning_rate,
     print_changes,
     require_same,
+    require_same_mix,
     require_same_prompts,
     require_same_reward,
 )
+from nemo_rl.rollout.curriculum import Curriculum
 from nemo_rl.rollout.failures import FailureGuard
 from nemo_rl.rollout.penalties import Penalties
 from nemo_rl.rollout.runner import RolloutRunner
@@ -104,7 +107,7 @@ class StartedModel[W]:
 async def start_rollouts[W](
     job: Job, start_model: Callable[[], Awaitable[StartedModel[W]]], data: Sequence[Prompts | None]
 ) -> tuple[RolloutRunner, StartedModel[W]]:
-    """Start the job's environment and its model, and join the two by a gateway."""
+    """Start the environments that `data` needs and the job's model, and join them by a gateway."""
     config = job.config
     chat: asyncio.Future[Chat] = asyncio.get_running_loop().create_future()
     endpoint = open_endpoint(config.policy.generation.gateway)
@@ -112,16 +115,22 @@ async def start_rollouts[W](
     gateway_cleanup = job.add_component("gateway")  # Added first, so that it outlives the environment.
     gateway_cleanup.callback(endpoint.close)
 
-    environment: Environment
-    if config.env.agent:
-        environment = AgentEnvironment(config.env, endpoint.url, chat, job.children)
-    elif config.env.name == "python":
-        environment = PythonEnvironment(config.env, chat, job.children)
-    else:
-        agents = {name: where for prompts in data if prompts for name, where in prompts.agents.items()}
+    parts = [part for prompts in data if prompts for part in prompts.by_environment()]
+
+    def make_environment(env: EnvConfig) -> Environment:
+        if env.agent:
+            return AgentEnvironment(env, endpoint.url, chat, job.children)
+        if env.name == "python":
+            return PythonEnvironment(env, chat, job.children)
+        gyms_rows = [prompts for each, prompts in parts if each.name == "nemo_gym"]
+        agents = {name: where for prompts in gyms_rows for name, where in prompts.agents.items()}
         served_model = ServedModel.at(endpoint, config.policy, config.grpo.in_flight)
-        environment = GymEnvironment(config.env, served_model, chat, agents, job.children)
-    job.add_environment(config.env.name, environment)
+        return GymEnvironment(env, served_model, chat, agents, job.children)
+
+    wanted = {env.label: env for env, _ in parts}
+    environments = {label: make_environment(env) for label, env in wanted.items()}
+    for label, environment in environments.items():
+        job.add_environment(label, environment)
 
     async def serve() -> StartedModel[W]:
         started = await start_model()
@@ -132,13 +141,13 @@ async def start_rollouts[W](
         await gateway.start()
         return started
 
-    if config.env.name == "python":
-        await environment.start()  # First, so that a mistake in the user's file is reported before any worker starts.
-        started = await serve()
-    else:
-        _, started = await both(environment.start(), serve())  # Gym takes about as long to start as the model.
+    # A mistake in the user's file is reported before any worker starts. Gym takes about as long to start as the model.
+    await together(*(environments[label].start() for label, env in wanted.items() if env.name == "python"))
+    gym = [environments[label].start() for label, env in wanted.items() if env.name == "nemo_gym"]
+    _, started = await both(together(*gym), serve())
+    router = EnvironmentRouter(environments)
     penalties = Penalties(config.reward_penalties, config.env.nemo_gym, config.grpo, started.model.chat_format.codec)
-    return RolloutRunner(environment, penalties, config.env, config.grpo, config.policy.max_new_tokens), started
+    return RolloutRunner(router, penalties, config.env, config.grpo, config.policy.max_new_tokens), started
 
 
 class Run(Job):
@@ -150,7 +159,7 @@ class Run(Job):
         self._start_time = time.monotonic()
         require_back_ends(config.policy)
         require_loggers(config.logger)
-        self._prompts, self._validation = load_prompts(locate_data(config, redact), for_agent=bool(config.env.agent))
+        self._prompts, self._validation = load_prompts(locate_data(config, redact), config.env)
         self._fixed_settings = fixed_settings(config, self._prompts.fingerprint)
         self._contents = file_digests(config)
         if function is not None:
@@ -164,19 +173,20 @@ class Run(Job):
         self._lock_folders()
         checkpoints = Checkpoints(config.checkpointing)
         start = checkpoints.start
-        order_seed = config.grpo.seed if config.data.shuffle else None
-        sampler = PromptSampler(len(self._prompts), config.grpo.max_num_epochs, order_seed, start.dealt, start.pending)
         if saved := checkpoints.resumed:
             print_changes(saved, self.redact.config(), self._contents)
             require_same(saved, self._fixed_settings)
+            require_same_mix(saved, self._prompts.mix)
             require_same_prompts(saved, config.data, self._contents)
+        sampler = self._make_sampler(start)
+        if saved:
             has_stopped_early = has_reached_target(config.grpo, start.metrics)
             if has_stopped_early:
                 log.info("At step %d, %s had reached its threshold.", start.step, config.grpo.stop_metric)
             if has_stopped_early or start.step >= config.grpo.max_num_steps or not sampler.left:
                 await self._return_finished_run(saved)
                 return
-            print_change_of_learning_rate(saved, config, len(self._prompts))
+            print_change_of_learning_rate(saved, config, self._prompts.mix)
 
         start_model = partial(self._start_workers, checkpoints, self.add_component("workers"))
         runner, started = await start_rollouts(self, start_model, [self._validation, self._prompts])
@@ -185,6 +195,17 @@ class Run(Job):
         log.info("The logs are in %s.", config.logger.log_dir)
         if checkpoints.latest:
             log.info("The model is in %s.", checkpoints.latest / "model")
+
+    def _make_sampler(self, start: Progress) -> PromptSampler:
+        config = self.config
+        prompts = self._prompts
+        curriculum = None
+        if config.data.curriculum.enabled:
+            counts = start.sampler.curriculum if start.sampler else ""
+            curriculum = Curriculum(config.data.curriculum, len(prompts), prompts.source_row, counts)
+        seed = config.grpo.seed if config.data.shuffle else None
+        epochs = config.grpo.max_num_epochs
+        return PromptSampler(prompts.mix, epochs, seed, start.dealt, start.pending, start.sampler, curriculum)
 
     async def _return_finished_run(self, saved: Checkpoint) -> None:
         """Leave the run's own logs in its folder, if its result is one that these settings may claim."""
@@ -232,8 +253,7 @@ class Run(Job):
             in_thread(self._load_model_info, checkpoints.resumed),
             reserve_cluster(self.config.cluster, self.config.policy, self.children, cleanup),
         )
-        if self.config.env.is_one_reply:  # One of Gym's agents may rewrite a row.
-            require_playable(model.chat_format, [self._prompts, self._validation])
+        require_playable(model.chat_format, [self._prompts, self._validation])
         plan = make_plan(self.config, model.files.info, cluster.nodes)
         workers = await start_workers(cluster, plan, checkpoints.latest)
         return StartedModel(model, workers.engine, workers)
@@ -251,7 +271,7 @@ class Run(Job):
         files = started.model.files
         start = checkpoints.start
         rows = len(self._prompts)
-        total_steps = planned_steps(config.grpo, rows, start.step, start.planned_rows)
+        total_steps = planned_steps(config.grpo, self._prompts.mix, start.step, start.planned_rows)
         identity = self._claim_identity(checkpoints.resumed, files.info)
         stop = self._stop_event()
 
@@ -265,7 +285,7 @@ class Run(Job):
         tracker = Tracker(config.logger, self.redact, start.step, total_steps, rows, sampler, files.tokenizer)
         await self.stack.enter_async_context(tracker)
         failures = FailureGuard(self._prompts.source_row, has_one_row=self._prompts.num_source_rows == 1)
-        scheduler = Scheduler(sampler, play, config.grpo, start.step, stop, failures)
+        scheduler = Scheduler(sampler, play, config.grpo, start.step, stop, failures, self._prompts.dataset_of)
         trainer = self._make_trainer(workers, files.info, total_steps)
         weights = TimedSync(workers.weights, stop)
         steps = Steps(

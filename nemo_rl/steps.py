@@ -95,8 +95,9 @@ class Steps:
         """Take note that the policy now has the weights of `result.step`."""
         metrics = prefixed("train", train_metrics(result.groups, batch.rejected, result.step) | result.metrics)
         sampler = self._scheduler.sampler
+        metrics |= prefixed("train", sampler.metrics)
         planned_rows = self._progress.planned_rows + batch.size
-        self._progress = Progress(result.step, sampler.dealt, sampler.pending, metrics, planned_rows)
+        self._progress = Progress(result.step, sampler.dealt, sampler.pending, metrics, planned_rows, sampler.state)
         self._unlogged = [*result.groups, *batch.rejected]
         self._updates += int(result.metrics["num_updates"])
 

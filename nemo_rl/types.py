@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.config.schema import Config, GenerationConfig
+from nemo_rl.config.schema import Config, EnvConfig, GenerationConfig
 from nemo_rl.errors import ComponentError
 
 type Ints = NDArray[np.int64]
@@ -36,6 +36,17 @@ class Prompt:
     params: Json  # what to ask, as Responses API parameters: `input`, and perhaps `tools`
     where: str = ""  # the row's file and line, for messages
     dataset: str = ""  # the name of the dataset that it comes from
+    env: EnvConfig | None = None  # the run's `env`, as it is for that dataset
+
+
+@dataclass(frozen=True)
+class SamplerState:
+    """How far a run is through its data. A turn counts the rows of one dataset, over all the passes."""
+
+    places: int  # in the steps so far; a group that replaces another takes no new one
+    turns: Sequence[int]  # the next turn of each weighted dataset; without weights, of all of them joined
+    pending: Sequence[tuple[int, int]]  # the dataset and the turn of each pending group
+    curriculum: str = ""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from nemo_rl.checkpoint.identity import RunIdentity
 from nemo_rl.concurrency import in_thread
 from nemo_rl.config.schema import CheckpointingConfig, Config
 from nemo_rl.errors import ComponentError, InputError
-from nemo_rl.types import Json
+from nemo_rl.types import Json, SamplerState
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class Progress:
     pending: Sequence[int] = ()  # those of them that no step has used yet
     metrics: Mapping[str, float] = field(default_factory=dict)  # the step's, by which it is ranked
     planned_rows: int = 0  # those that the steps so far would have used, had no group been replaced
+    sampler: SamplerState | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ def _as_state(progress: Progress, identity: RunIdentity) -> Json:
     fields = asdict(progress)
     fields["metrics"] = {name: value for name, value in progress.metrics.items() if math.isfinite(value)}
     planned_rows = fields.pop("planned_rows")  # The first release refuses a `progress` with a field that it lacks.
+    sampler = fields.pop("sampler")
     return {
         "format_version": FORMAT_VERSION,
         "run_id": identity.id,
@@ -138,14 +140,15 @@ def _as_state(progress: Progress, identity: RunIdentity) -> Json:
         "contents": identity.contents,
         "progress": fields,
         "planned_rows": planned_rows,
+        "sampler": sampler,
     }
 
 
 def _read_checkpoint(path: Path) -> Checkpoint:
-    """Read a checkpoint's state. The first release wrote no `run_id`, `contents` or `planned_rows`."""
+    """Read a checkpoint's state. The first release wrote no `run_id`, `contents`, `planned_rows` or `sampler`."""
     state = _read_state(path)
     config = read_saved_config(path)
-    progress = Progress(**state["progress"])
+    progress = Progress(**state["progress"], sampler=SamplerState(**state["sampler"]) if state.get("sampler") else None)
     planned_rows = progress.dealt - len(progress.pending)
     if config:
         planned_rows = min(planned_rows, progress.step * config.grpo.num_prompts_per_step)

@@ -57,7 +57,7 @@ class _Check(Job):
         if self.has_problem:  # The rest would first download the weights.
             return
         located = await in_thread(locate_data, config, self.redact)
-        train, validation = await in_thread(load_prompts, located, bool(config.env.agent))
+        train, validation = await in_thread(load_prompts, located, config.env)
         data = {"training": train, "validation": validation} if validation else {"training": train}
         model = await in_thread(load_model_info, config.policy)
         info = model.files.info

@@ -60,7 +60,7 @@ def evaluate(config: Config, redact: Redactor, checkpoint: Path | None, samples:
 class _Evaluation(Job):
     async def work(self) -> None:
         require_back_ends(self.config.policy)
-        train, validation = load_prompts(locate_data(self.config, self.redact), for_agent=bool(self.config.env.agent))
+        train, validation = load_prompts(locate_data(self.config, self.redact), self.config.env)
         prompts = validation or train
         warn_of_unplayed_datasets(self.config.grpo, prompts)
         start_model = partial(self._start_engines, prompts, self.add_component("workers"))
@@ -86,8 +86,7 @@ class _Evaluation(Job):
             in_thread(load_model_info, self.config.policy),
             reserve_cluster(self.config.cluster, self.config.policy, self.children, cleanup),
         )
-        if self.config.env.is_one_reply:
-            require_playable(model.chat_format, [prompts])
+        require_playable(model.chat_format, [prompts])
         replicas = await start_engines(cluster, make_plan(self.config, model.files.info, cluster.nodes))
         return StartedModel(model, engine=replicas, workers=replicas)
 

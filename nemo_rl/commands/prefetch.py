@@ -28,7 +28,7 @@ def prefetch(config: Config, redact: Redactor) -> int:
 async def missing_offline(config: Config, children: Children) -> list[str]:
     """Names what a run would have to fetch or build, without doing either."""
     missing = [files.label for files in _on_the_hub(config.policy, config.data) if not files.cached()]
-    if _starts_own_gym(config.env):
+    if any(_starts_own_gym(env) for env in config.environments):
         missing += await GymInstallation(config.env.nemo_gym, NO_MODEL, children).missing()
     return list(dict.fromkeys(missing))
 
@@ -41,7 +41,8 @@ async def build_venvs(env: EnvConfig, children: Children) -> None:
 
 class _Prefetch(Job):
     async def work(self) -> None:
-        await together(in_thread(self._download), build_venvs(self.config.env, self.children))
+        building = [build_venvs(env, self.children) for env in self.config.environments]
+        await together(in_thread(self._download), *building)
         log.info("All is here: this recipe now runs without a network.")
 
     def _download(self) -> None:

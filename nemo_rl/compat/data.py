@@ -33,6 +33,7 @@ NAMED = {
 }
 _PROCESSORS = (None, "default", "math_hf_data_processor", "math_data_processor", "nemo_gym_data_processor")
 _ENTRY_KEYS = {*DatasetConfig.model_fields, "dataset_name", "env_name", "processor", "split", "subset"}
+_KEPT_AS_THEY_ARE = ("input_key", "output_key", "repeat", "name", "weight", "reward", "agent", "agent_ref")
 _THEIR_PROMPT = ("examples", "prompts", "cot.txt")
 _OUR_PROMPT = ROOT / "examples/prompts/step_by_step.txt"
 
@@ -103,7 +104,7 @@ def _dataset(recipe: Translation, key: str, entry: Tree) -> Tree:
     """Translate one of their datasets into the keys of a `DatasetConfig`."""
     name = entry.get("dataset_name")
     named = NAMED.get("GSM8K" if name == "gsm8k" else str(name))
-    dataset = {each: entry[each] for each in ("input_key", "output_key", "repeat") if entry.get(each) is not None}
+    dataset = {each: entry[each] for each in _KEPT_AS_THEY_ARE if entry.get(each) is not None}
     if entry.get("data_path"):
         dataset["data_path"] = _data_path(recipe, key, entry)
 

@@ -9,7 +9,6 @@ from nemo_rl.config.schema import (
     CheckpointingConfig,
     Config,
     DataConfig,
-    EnvConfig,
     GrpoConfig,
     LoggerConfig,
     LossConfig,
@@ -73,7 +72,8 @@ def _idle_keys(config: Config) -> Iterator[_Idle]:
     yield from _penalties(config)
     yield from _data(config.data)
     yield from _validation(config.grpo, config.data, config.checkpointing)
-    yield from _env(config.env)
+    yield from _env(config)
+    yield from _curriculum(config.data, config.grpo.max_num_epochs)
     yield from _checkpointing(config.checkpointing)
     yield from _logger(config.logger)
     if config.cluster.gpus_per_node == 0:
@@ -161,6 +161,8 @@ def _data(data: DataConfig) -> Iterator[_Idle]:
     if not _splits(data):
         yield _Idle("data.train", ("seed",), reason)
     yield _Idle("data.validation", ("seed",), reason)
+    if len(data.train_datasets) == 1:
+        yield _Idle("data.train", ("weight",), "with one dataset")
 
 
 def _validation(grpo: GrpoConfig, data: DataConfig, checkpointing: CheckpointingConfig) -> Iterator[_Idle]:
@@ -181,10 +183,22 @@ def _validation(grpo: GrpoConfig, data: DataConfig, checkpointing: Checkpointing
         yield _Idle("checkpointing", ("metric_name", "higher_is_better"), reason)
 
 
-def _env(env: EnvConfig) -> Iterator[_Idle]:
-    gym = env.nemo_gym
-    if env.is_one_reply:
+def _curriculum(data: DataConfig, epochs: int) -> Iterator[_Idle]:
+    repeats = any(dataset.weight or dataset.repeat > 1 for dataset in data.train_datasets)
+    if not data.curriculum.enabled:
+        yield _switched_off("data.curriculum")
+    elif epochs <= data.curriculum.patience and not repeats:
+        yield _Idle("data.curriculum", (), "unless grpo.max_num_epochs is above data.curriculum.patience")
+
+
+def _env(config: Config) -> Iterator[_Idle]:
+    gym = config.env.nemo_gym
+    if all(dataset.scoring for dataset in config.data.train_datasets + config.data.validation_datasets):
+        yield _Idle("env", ("reward", "agent"), "in which every dataset has its own reward or agent")
+    if all(env.is_one_reply for env in config.environments):
         yield _Idle("grpo", ("max_rollout_turns",), "with env=python, whose episodes have one turn")
+    if not config.uses_gym:
+        yield _Idle("env.nemo_gym", (), "in which Gym plays no dataset")
     elif gym.url and not gym.token:
         yield _Idle("env.nemo_gym", ("config_paths", "root"), "with the running Gym at env.nemo_gym.url")
     elif gym.venv:

@@ -14,7 +14,7 @@ _CHECKPOINT_DIR = "checkpointing.checkpoint_dir"
 _TEMPLATES = ("policy.tokenizer.chat_template", "judge.tokenizer.chat_template")
 _FUNCTIONS = ("env.reward", "env.agent")
 _MODELS = ("policy.model_name", "policy.tokenizer.name", "judge.model_name", "judge.tokenizer.name")
-_IN_A_DATASET = ("data_path", "prompt_file", "system_prompt_file")
+_IN_A_DATASET = ("data_path", "prompt_file", "system_prompt_file", "reward", "agent")
 # Gym may run on another machine, so these are expanded where it does.
 _GYM = tuple(f"env.nemo_gym.{name}" for name in ("config_paths", "root", "version", "venv"))
 
@@ -46,7 +46,7 @@ def resolve_paths(value: Any, recipe_folder: Path, key: str = "") -> Any:
         return _output(key, value)
     if key in _TEMPLATES and ("{{" in value or "{%" in value):
         return value
-    if key in _FUNCTIONS:
+    if key.endswith((".reward", ".agent")):
         file, colon, function = value.rpartition(":")
         return _input(file, recipe_folder) + colon + function if file.endswith(".py") else value
     return _input(value, recipe_folder)

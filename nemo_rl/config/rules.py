@@ -1,10 +1,11 @@
 """What keys require of each other. Each function yields a line for each rule that its section breaks."""
 
+from collections import Counter
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from nemo_rl.config.schema import Config, EnvConfig, GrpoConfig, LossConfig, NemoGymConfig, PolicyConfig
-from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.schema.judge import JudgeConfig
 from nemo_rl.config.schema.policy import ColocatedConfig, GatewayConfig, VllmConfig
 
@@ -21,8 +22,10 @@ def conflicts(config: Config) -> list[str]:
         *_vllm(config.policy.generation.vllm_cfg),
         *_penalties(config),
         *_colocation(config.policy.generation.colocated, config.cluster.num_nodes),
-        *_env(config.env, config.policy.generation.gateway),
-        *_agent(config.env, config.data),
+        *_env(config),
+        *_agent(config),
+        *_datasets("data.train", config.data.train_datasets, config.env),
+        *_datasets("data.validation", config.data.validation_datasets, config.env),
         *_judge(config.judge, config.policy),
     ]
 
@@ -112,7 +115,7 @@ def _penalties(config: Config) -> Iterator[str]:
     penalties = config.reward_penalties
     if penalties.penalize_unwanted_tokens and not penalties.token_ids.unwanted:
         yield "reward_penalties.token_ids.unwanted: penalize_unwanted_tokens needs the ids of those tokens"
-    if config.env.name == "nemo_gym":
+    if config.env.name == "nemo_gym" or config.uses_gym:
         return
     for key in penalties.non_default_keys():
         if key != "token_ids":
@@ -132,32 +135,55 @@ def _colocation(colocated: ColocatedConfig, num_nodes: int) -> Iterator[str]:
         yield f"{prefix}.offload: needs colocated.enabled"
 
 
-def _env(env: EnvConfig, gateway: GatewayConfig) -> Iterator[str]:
+def _env(config: Config) -> Iterator[str]:
+    """A dataset with a reward or an agent of its own brings its kind of environment into the run."""
+    env = config.env
+    kinds = {each.name for each in (env, *config.environments)}
+    for key in env.non_default_keys():
+        if key in ("reward", "agent") and env.name != "python":
+            yield f"env.{key}: needs env=python"
+        if key in ("reward_timeout_s", "max_processes") and "python" not in kinds:
+            yield f"env.{key}: needs env=python"
     if env.name == "python":
+        yield from _references("env", env)
+    if "nemo_gym" not in kinds:
         for key in env.nemo_gym.non_default_keys():
             yield f"env.nemo_gym.{key}: needs env=nemo_gym"
-        for key, reference in {"reward": env.reward, "agent": env.agent}.items():
-            if reference is not None and not all(reference.rpartition(":")):
-                yield f"env.{key}: write FILE.py:FUNCTION or module:function"
-    else:
-        for key in env.non_default_keys():
-            if key in ("reward", "agent", "reward_timeout_s", "max_processes"):
-                yield f"env.{key}: needs env=python"
-        yield from _gym(env.nemo_gym)
-        if env.nemo_gym.url and not env.nemo_gym.token:
-            yield from _running_gym(env.nemo_gym, gateway)
-
-
-def _agent(env: EnvConfig, data: DataConfig) -> Iterator[str]:
-    if not env.agent:
         return
-    for key in env.non_default_keys():
-        if key in ("reward", "reward_timeout_s"):
+    yield from _gym(env.nemo_gym)
+    if env.nemo_gym.url and not env.nemo_gym.token:
+        yield from _running_gym(env.nemo_gym, config.policy.generation.gateway)
+
+
+def _references(section: str, settings: EnvConfig | DatasetConfig) -> Iterator[str]:
+    for key, written in {"reward": settings.reward, "agent": settings.agent}.items():
+        references = [written] if isinstance(written, str) else written
+        if references is not None and not (references and all(all(each.rpartition(":")) for each in references)):
+            yield f"{section}.{key}: write FILE.py:FUNCTION or module:function"
+
+
+def _agent(config: Config) -> Iterator[str]:
+    if not config.env.agent:
+        return
+    for key in config.env.non_default_keys():
+        is_used_by_a_dataset = any(env.is_one_reply for env in config.environments)
+        if key == "reward" or (key == "reward_timeout_s" and not is_used_by_a_dataset):
             yield f"env.{key}: cannot be combined with env.agent, which returns the reward itself"
-    datasets = data.train.datasets(data.default) + data.validation.datasets(data.default)
-    for key in ("input_key", "prompt_file", "system_prompt_file"):
-        if any(getattr(dataset, key) for dataset in datasets):
-            yield f"data: {key} cannot be combined with env.agent, which gets the whole row and writes its own messages"
+
+
+def _datasets(section: str, datasets: list[DatasetConfig], env: EnvConfig) -> Iterator[str]:
+    for name, count in Counter(dataset.name for dataset in datasets).items():
+        if count > 1:
+            yield f"{section}.name: {count} datasets are named {name}; give each its own name"
+    for index, dataset in enumerate(datasets):
+        where = f"{section}.data_path.{index}" if len(datasets) > 1 else section
+        yield from _references(where, dataset)
+        if len(dataset.scoring) > 1:
+            yield f"{where}: has {' and '.join(dataset.scoring)}; a dataset is scored by one of them"
+        agent = "its agent" if dataset.agent else "env.agent"
+        for key in ("input_key", "prompt_file", "system_prompt_file"):
+            if getattr(dataset, key) and dataset.environment(env).agent:
+                yield f"{where}: {key} cannot be combined with {agent}, which writes its own messages"
 
 
 def _gym(gym: NemoGymConfig) -> Iterator[str]:

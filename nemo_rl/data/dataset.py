@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable
+from dataclasses import replace
 
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data.files import read_rows
@@ -32,6 +33,8 @@ class DatasetPrompts:
         self._first_of_shape: dict[Hashable, int] = {}
         self._warned: set[str] = set()
         self._for_agent = for_agent
+        self._name = config.name or ""
+        self._agent_ref = config.agent_ref
         self._format = AgentRowFormat(config) if for_agent else RowFormat(config)
         paths = [path for source in sources for path in find_files(key, source)]
         self._rows = RowStore(read_rows(key, paths, self._format.prompt_columns), self._check)
@@ -44,17 +47,26 @@ class DatasetPrompts:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Prompt:
-        return self._format.prompt(index, self._rows[index])
+        return self._prompt(index, self._rows[index])
 
     def one_of_each_shape(self) -> list[Prompt]:
         """Give the first prompt of each shape. What a chat template makes of one, it makes of the others."""
         return [self[index] for index in self._first_of_shape.values()]
 
+    def _prompt(self, index: int, row: Row) -> Prompt:
+        prompt = replace(self._format.prompt(index, row), dataset=self._name)
+        if self._agent_ref and not agent_of(prompt.data):
+            return replace(prompt, data=prompt.data | {"agent_ref": {"name": self._agent_ref}})
+        return prompt
+
     def _check(self, index: int, row: Row) -> None:
-        prompt = self._format.prompt(index, row)
+        prompt = self._prompt(index, row)
         if self._for_agent:
             return
-        self.agents.setdefault(agent_of(row.values), row.where)
+        agent = agent_of(prompt.data)
+        if self._agent_ref not in (None, agent) and agent not in self.agents:
+            log.warning("%s, and any row like it: its own agent_ref, %s, overrules its dataset's.", row.where, agent)
+        self.agents.setdefault(agent, row.where)
         if len(self._first_of_shape) < _MAX_SHAPES:
             self._first_of_shape.setdefault(_shape_of(prompt.params), index)
         for surprise in surprises(prompt):

@@ -38,6 +38,8 @@ class Penalties:
         self._close_id = _id_of(gym.thinking_tags[1], config.token_ids.think_close, codec)
 
     def judge(self, prompt: Prompt, outcome: Outcome) -> Verdict:
+        if prompt.env and prompt.env.name != "nemo_gym":  # Only Gym reports the items that these rules read.
+            return Verdict(outcome.reward, [None] * len(outcome.turns), {})
         faults = self._rollout_faults(outcome)
         is_penalised = any(found for [found] in faults.values())
         reward = 0.0 if is_penalised else _with_effort(prompt, outcome, self._gym.effort_levels)

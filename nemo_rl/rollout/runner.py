@@ -10,7 +10,7 @@ from nemo_rl.concurrency import together
 from nemo_rl.config.schema import EnvConfig, GrpoConfig
 from nemo_rl.data.prompts import Prompts
 from nemo_rl.errors import ComponentError, ContextOverflowError, InputError, RolloutError, abridged
-from nemo_rl.protocols import Environment
+from nemo_rl.protocols import Playable
 from nemo_rl.rollout.failures import FailureGuard
 from nemo_rl.rollout.penalties import Penalties
 from nemo_rl.rollout.segments import locate_advantages, to_segments
@@ -24,7 +24,7 @@ _LARGEST_REWARD = 1e150  # A variance of larger ones would overflow.
 
 class RolloutRunner:
     def __init__(
-        self, environment: Environment, penalties: Penalties, env: EnvConfig, grpo: GrpoConfig, max_new_tokens: int
+        self, environment: Playable, penalties: Penalties, env: EnvConfig, grpo: GrpoConfig, max_new_tokens: int
     ) -> None:
         self._environment = environment
         self._penalties = penalties
@@ -46,7 +46,7 @@ class RolloutRunner:
         async def play_row(row: int) -> Group:
             count = self._grpo.val_num_generations_per_prompt
             episodes = await self.play(prompts[row], row, count, f"validation {step}")
-            return Group(id=row, row=row, version=step, episodes=episodes)
+            return Group(id=row, row=row, version=step, episodes=episodes, dataset=prompts.dataset_of(row))
 
         rows = range(len(prompts))[: self._grpo.max_val_samples]
         groups = await together(*map(play_row, rows))
@@ -81,7 +81,7 @@ class RolloutRunner:
         reminder = asyncio.get_running_loop().call_later(patience, self._warn_once, "wait", message)
         try:
             # Agents are timed where they run, so that none pays for the time that a neighbour has cost it.
-            async with asyncio.timeout(None if self._env.agent else limit):
+            async with asyncio.timeout(None if (rollout.prompt.env or self._env).agent else limit):
                 return await self._environment.run(rollout)
         except TimeoutError:
             raise RolloutError(f"no result from {self._environment} within env.rollout_timeout_s={limit:g}") from None

@@ -14,6 +14,7 @@ from typing import Self
 from nemo_rl.algorithm.advantages import has_spread, usable_rewards
 from nemo_rl.concurrency import cancel, unless
 from nemo_rl.config.schema import GrpoConfig
+from nemo_rl.data.mix import Mix
 from nemo_rl.rollout.failures import FailureGuard
 from nemo_rl.rollout.sampler import PromptSampler
 from nemo_rl.stopwatch import Stopwatch
@@ -37,12 +38,12 @@ class _Candidate:
     tries: int  # how many groups have been tried for that place, this one included
 
 
-def planned_steps(config: GrpoConfig, rows: int, trained_steps: int, planned_rows: int) -> int:
-    """Count the steps of a whole run. It ends sooner if replacements for rejected groups use up rows.
+def planned_steps(config: GrpoConfig, mix: Mix, trained_steps: int, planned_rows: int) -> int:
+    """Count the steps of a whole run. It ends sooner if replaced groups or a curriculum use up rows.
 
     The steps already trained may have had another size, so `planned_rows` says how many rows they account for.
     """
-    rows_left = max(rows * config.max_num_epochs - planned_rows, 0)
+    rows_left = max(mix.places_in(config.max_num_epochs) - planned_rows, 0)
     return min(config.max_num_steps, trained_steps + math.ceil(rows_left / config.num_prompts_per_step))
 
 
@@ -57,6 +58,7 @@ class Scheduler:
         trained_steps: int,
         stop: asyncio.Event | None = None,
         failures: FailureGuard | None = None,
+        dataset_of: Callable[[int], str] = lambda row: "",
     ) -> None:
         """Once `stop` is set, nothing more is admitted or handed over."""
         self.sampler = sampler
@@ -65,6 +67,7 @@ class Scheduler:
         self._config = config
         self._stop = stop or asyncio.Event()
         self._failures = failures or FailureGuard()
+        self._dataset_of = dataset_of
         self._version = trained_steps
         self._last_admitted_step = trained_steps
         self._batches: deque[asyncio.Task[Batch]] = deque()
@@ -88,8 +91,8 @@ class Scheduler:
         self._version = version
         while self._has_more_steps and self._last_admitted_step <= version + self._config.lag:
             self._last_admitted_step += 1
-            count = min(self._config.num_prompts_per_step, self.sampler.left)
-            candidates = [self._start_group(tries=1) for _ in range(count)]
+            places = range(self._config.num_prompts_per_step)
+            candidates = [self._start_group(tries=1) for _ in places if self.sampler.left]
             self._batches.append(asyncio.create_task(self._collect(candidates, self._last_admitted_step)))
 
     async def take(self) -> Batch | None:
@@ -106,18 +109,17 @@ class Scheduler:
     async def _next_batch(self) -> Batch:
         batch = await self._batches[0]
         self._batches.popleft()
-        for group in batch.kept + batch.rejected:
-            self.sampler.mark_used(group.id)
+        self.sampler.mark_used(batch.kept + batch.rejected)
         return batch
 
-    def _start_group(self, tries: int) -> _Candidate:
-        group_id, row = self.sampler.draw()
+    def _start_group(self, tries: int, replacing: int | None = None) -> _Candidate:
+        group_id, row = self.sampler.draw(replacing)
         task = asyncio.create_task(self._play_group(group_id, row, self._version))
         self._groups.add(task)
         return _Candidate(task, tries)
 
     async def _play_group(self, group_id: int, row: int, version: int) -> Group:
-        return Group(group_id, row, version, await self._play(group_id, row))
+        return Group(group_id, row, version, await self._play(group_id, row), self._dataset_of(row))
 
     async def _collect(self, candidates: list[_Candidate], step: int) -> Batch:
         """Wait for one step's groups, and replace those that cannot be trained."""
@@ -136,7 +138,7 @@ class Scheduler:
             if len(rejected) >= 2 * self._config.num_prompts_per_step:  # A broken environment need not use every try.
                 self._failures.check(kept + rejected, "train", step)
             if candidate.tries < self._config.dynamic_sampling_max_gen_batches and self.sampler.left:
-                candidates.append(self._start_group(candidate.tries + 1))
+                candidates.append(self._start_group(candidate.tries + 1, replacing=group.id))
         self._failures.check(kept + rejected, "train", step)
         return Batch(sorted(kept, key=lambda group: group.id), rejected, size)
 

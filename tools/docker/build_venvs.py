@@ -24,7 +24,7 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     shipped = [name for name in recipe_names() if name != "grpo"]  # The base has no data, and cannot run alone.
     recipes = [load_recipe(name) for name in arguments.recipes or shipped]
-    gym_recipes = [recipe for recipe in recipes if recipe.env.name == "nemo_gym"]
+    gym_recipes = [recipe for recipe in recipes if recipe.uses_gym]
     with tempfile.TemporaryDirectory() as log_dir:
         for recipe, version in product(gym_recipes, arguments.gym or RELEASES):
             env = recipe.changed({"env.nemo_gym.version": version}).env

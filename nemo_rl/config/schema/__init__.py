@@ -42,6 +42,17 @@ class Config(Section):
     logger: LoggerConfig = LoggerConfig()
     cluster: ClusterConfig = ClusterConfig()
 
+    @property
+    def environments(self) -> list[EnvConfig]:
+        """`env` as it is for each dataset. Datasets that agree share one."""
+        datasets = self.data.train_datasets + self.data.validation_datasets
+        found = [dataset.environment(self.env) for dataset in datasets] or [self.env]
+        return list({env.label: env for env in found}.values())
+
+    @property
+    def uses_gym(self) -> bool:
+        return any(env.name == "nemo_gym" for env in self.environments)
+
     def for_judge(self) -> "Config":
         """Return the config of a served judge's engines, in which the judge has the policy's place."""
         return self.changed({"policy": self.judge.as_policy(self.policy)})

@@ -91,3 +91,10 @@ class EnvConfig(Section):
     def is_one_reply(self) -> bool:
         """Whether a rollout is one reply to the row's prompt, which `reward` scores."""
         return self.name == "python" and not self.agent
+
+    @property
+    def label(self) -> str:
+        """Tells apart the environments of a run whose datasets have their own."""
+        if self.name != "python":
+            return self.name
+        return f"agent {self.agent}" if self.agent else f"reward {self.reward}"

@@ -22,7 +22,7 @@ _GYM_FOLDERS = ("resources_servers", "responses_api_agents", "environments", "be
 
 def locate_data(config: Config, redact: Redactor) -> DataConfig:
     """Returns `config.data`, with full paths for the files that are Gym's. It blocks if Gym must be installed first."""
-    if config.env.name != "nemo_gym":
+    if not config.uses_gym:
         return config.data
     root = Path(expand(config.env.nemo_gym.root))
 

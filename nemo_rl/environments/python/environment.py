@@ -52,7 +52,8 @@ class PythonEnvironment:
 
 def require_playable(chat_format: ChatFormat, data: Iterable[Prompts | None]) -> None:
     """Refuses the first row that the model's chat template cannot hold, such as several messages if there is none."""
-    for prompts in filter(None, data):
+    parts = [part for prompts in data if prompts for part in prompts.by_environment()]
+    for prompts in (rows for env, rows in parts if env.is_one_reply):  # An agent may rewrite a row.
         for prompt in prompts.one_of_each_shape():
             try:
                 with suppress(ContextOverflowError):  # The run goes on without such a row.
