@@ -12,7 +12,7 @@ from pathlib import Path
 import orjson
 
 from nemo_rl.errors import InputError
-from nemo_rl.report.curves import Curve, read_curves, step_times, thinned
+from nemo_rl.report.curves import Curve, error_band, plot_titles, read_curves, step_times, thinned, validation_scores
 from nemo_rl.report.failures import read_failures, readable_error
 from nemo_rl.report.prompts import read_account
 from nemo_rl.report.reader import RunReader
@@ -25,8 +25,19 @@ log = logging.getLogger(__name__)
 
 ROLLOUT_BYTES = 40 * 2**20  # read from the rollout files of all runs together: some two million tokens
 MAX_METRICS = 150
+MAX_OWN_PLOTS = 24  # of parts and datasets
 MAX_DAMAGED_LINES = 10  # named for each run; the rest are counted
-_SCRIPTS = ("dom.js", "charts.js", "overview.js", "failures.js", "transcript.js", "rollouts.js", "main.js")
+_SCRIPTS = (
+    "dom.js",
+    "charts.js",
+    "overview.js",
+    "validation.js",
+    "failures.js",
+    "fields.js",
+    "transcript.js",
+    "rollouts.js",
+    "main.js",
+)
 
 
 def write_report(runs: Sequence[Path], output: Path, steps: str | None = None) -> None:
@@ -65,12 +76,16 @@ def _read_run(reader: RunReader, named_steps: Sequence[range] | None, rollout_by
     config, settings = reader.config()
     ending = reader.ending()
     curves, last_step = read_curves(reader)
-    shown_metrics = sorted(curves, key=lambda metric: metric.count("/"))[:MAX_METRICS]  # An agent's own go last.
+    titles = list(plot_titles(curves).items())[:MAX_OWN_PLOTS]
+    by_depth = sorted(curves, key=lambda metric: metric.count("/"))  # An agent's own go last.
+    shown_metrics = list(dict(titles) | dict.fromkeys(by_depth))[:MAX_METRICS]
     run: Json = {
         "config": {key: json.dumps(value, default=str, ensure_ascii=False) for key, value in config.items()},
         "last_step": last_step,
         "ending": readable_error(ending.error) if ending else None,
-        "curves": {metric: thinned(curves[metric]) for metric in shown_metrics},
+        "curves": {metric: thinned(curves[metric]) | error_band(metric, curves) for metric in shown_metrics},
+        "titles": titles,
+        "scores": validation_scores(curves),
         "metrics_left_out": len(curves) - len(shown_metrics),
         "times": step_times(curves),
         "account": read_account(reader, settings, last_step, ending),

@@ -1,9 +1,10 @@
 """`metrics.jsonl` as curves that have a bounded number of points."""
 
 import math
+import re
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +18,12 @@ MAX_POINTS = 400
 MAX_BARS = 120
 _STEP_TIME = "timing/train/total_step_time"
 _PHASES = ("generation", "policy_training", "weight_sync")
+_VALIDATION = "validation/"
+_OWN_PLOTS = {  # by the pattern of a metric, the title of its plot
+    r"train/rewards/(.+)": "Part: {}",
+    r"train/(.+)/reward/mean": "Reward: {}",
+    r"validation/(?!rewards/)(?!.+/rewards/)(.+)/accuracy": "Validation: {}",
+}
 
 type Values = NDArray[np.float64]
 
@@ -91,6 +98,42 @@ def thinned(curve: Curve) -> Json:
     if buckets.stride > 1:
         points |= {"low": buckets.minima(values), "high": buckets.maxima(values)}
     return points
+
+
+def plot_titles(metrics: Collection[str]) -> dict[str, str]:
+    """Picks the metrics of the reward's parts and of the datasets, which get a plot each, and gives them titles."""
+    titles: dict[str, str] = {}
+    for pattern, title in _OWN_PLOTS.items():
+        for metric in sorted(metrics):
+            if match := re.fullmatch(pattern, metric):
+                titles.setdefault(metric, title.format(match[1]))
+    return titles
+
+
+def error_band(metric: str, curves: Mapping[str, Curve]) -> Json:
+    """Returns a band of one standard error around a validation's mean, if its curve is short and has one throughout."""
+    errors = curves.get(metric.removesuffix("accuracy") + "standard_error")
+    curve = curves[metric]
+    if errors is None or errors.steps != curve.steps or len(curve.steps) > MAX_POINTS:
+        return {}
+    low = np.subtract(curve.values, errors.values)
+    high = np.add(curve.values, errors.values)
+    return {"low": _rounded(low), "high": _rounded(high)} if np.isfinite([low, high]).all() else {}
+
+
+def validation_scores(curves: Mapping[str, Curve]) -> Json | None:
+    """Returns all the scores of the first validation, and of the last."""
+    if f"{_VALIDATION}accuracy" not in curves:
+        return None
+    steps = curves[f"{_VALIDATION}accuracy"].steps
+    own = {
+        name.removeprefix(_VALIDATION): each.by_step() for name, each in curves.items() if name.startswith(_VALIDATION)
+    }
+
+    def scores(step: int) -> Json:
+        return {"step": step, "scores": {name: values[step] for name, values in own.items() if step in values}}
+
+    return {"first": scores(steps[0]), "last": scores(steps[-1])}
 
 
 def step_times(curves: Mapping[str, Curve]) -> Json | None:

@@ -84,7 +84,7 @@ def _failure_records(reader: RunReader, failing_steps: Sequence[int]) -> Iterato
     unrecorded = [step for step in failing_steps if step not in recorded_steps]
     on_disk = [step for step in unrecorded if (reader.folder / rollout_name(step)).exists()]
     for step in on_disk[-MAX_SEARCHED_STEPS:]:
-        episodes = reader.records(rollout_name(step), RolloutRecord, containing='"failed"')
+        episodes = reader.records(rollout_name(step), RolloutRecord, lambda text: '"failed"' in text)
         errors = Counter((episode.row, episode.error or "") for episode in episodes if episode.status == "failed")
         for (row, error), count in errors.items():
             yield FailureRecord(step=step, phase="train", row=row, count=count, error=error)

@@ -1,6 +1,6 @@
 """A run folder's files as checked records. Each class has the fields that the report uses, and ignores the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,7 +93,11 @@ class RolloutRecord(BaseModel):
     agent: str | None = None
     error: str | None = None
     left_out: str | None = None  # The first release did not write it.
-    turn_advantages: list[TurnAdvantage] = []  # nor this
+    turn_advantages: list[TurnAdvantage] = []  # nor this, nor the next four
+    dataset: str | None = None
+    text: str | None = None
+    rewards: dict[str, float | None] = {}
+    info: dict[str, JsonValue] = {}
     segments: list[SegmentRecord]
 
 
@@ -118,7 +122,7 @@ class RunReader:
                 tree = yaml.safe_load(file)
             if not isinstance(tree, dict):
                 self.damage[CONFIG] = "it holds no keys"
-            config = dict(_flatten(tree))
+            config = dict(flatten(tree))
             return config, Settings.model_validate(config)
         except FileNotFoundError:
             return {}, Settings.model_validate({})
@@ -152,13 +156,13 @@ class RunReader:
             else:
                 self.damage[line.where] = f"step {line.record.step} follows step {previous}"
 
-    def records[T: BaseModel](self, name: str, kind: type[T], containing: str = "") -> Iterator[T]:
-        return (line.record for line in self.lines(name, kind, containing))
+    def records[T: BaseModel](self, name: str, kind: type[T], wanted: Callable[[str], bool] = bool) -> Iterator[T]:
+        return (line.record for line in self.lines(name, kind, wanted))
 
-    def lines[T: BaseModel](self, name: str, kind: type[T], containing: str = "") -> Iterator[Line[T]]:
-        """Yields the readable lines of a JSONL file, which need not exist. Those without `containing` are skipped."""
+    def lines[T: BaseModel](self, name: str, kind: type[T], wanted: Callable[[str], bool] = bool) -> Iterator[Line[T]]:
+        """Yields the readable lines of a JSONL file, which need not exist. Only those `wanted` are parsed."""
         for number, text in enumerate(self._texts(name), start=1):
-            if text.isspace() or containing not in text:
+            if text.isspace() or not wanted(text):
                 continue
             where = f"{name}, line {number}"
             try:
@@ -201,9 +205,9 @@ def _first_problem(error: ValidationError) -> str:
     return f"{field}: {problem['msg']}" if field else problem["msg"]
 
 
-def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for name, each in value.items():
-            yield from _flatten(each, f"{key}.{name}" if key else str(name))
+            yield from flatten(each, f"{key}.{name}" if key else str(name))
     elif key:
         yield key, value

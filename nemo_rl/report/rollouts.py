@@ -2,10 +2,11 @@
 
 import base64
 import gzip
+import json
 import logging
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -15,11 +16,12 @@ import orjson
 
 from nemo_rl.report.failures import readable_error
 from nemo_rl.report.markup import Box, context_boxes, reply_boxes
-from nemo_rl.report.reader import RolloutRecord, RunReader, Settings
+from nemo_rl.report.reader import RolloutRecord, RunReader, Settings, flatten
 from nemo_rl.report.steps import missing_spans, named_steps_among, spaced_steps
+from nemo_rl.report.validation import every_nth_row, row_stride
 from nemo_rl.tracking.files import TOKENIZER, rollout_files, rollout_name
 from nemo_rl.tracking.vocabulary import Vocabulary
-from nemo_rl.types import Json
+from nemo_rl.types import Json, Phase
 
 log = logging.getLogger(__name__)
 
@@ -27,34 +29,54 @@ log = logging.getLogger(__name__)
 def read_rollouts(
     reader: RunReader, settings: Settings, last_step: int, named_steps: Sequence[range] | None, budget: int
 ) -> Json:
-    """Reads the named steps, or else evenly spaced ones. `budget` counts bytes of rollout files."""
-    sizes = _file_sizes(reader.folder, last_step)
-    on_disk = list(sizes)
-    chosen = named_steps_among(on_disk, named_steps) if named_steps else spaced_steps(sizes, budget)
-    missing = missing_spans(on_disk, named_steps or [])
+    """Reads the named steps, or else evenly spaced ones. `budget` counts bytes of files; validation may take half."""
+    vocabulary = Vocabulary(reader.folder / TOKENIZER)
+    sizes = _file_sizes(reader.folder, "train", last_step)
+    validation_sizes = _file_sizes(reader.folder, "validation", last_step)
+    missing = missing_spans(sorted(sizes | validation_sizes), named_steps or [])
     if missing:
         log.warning("--steps: %s has no rollouts for %s.", reader.folder, ", ".join(missing))
 
-    vocabulary = Vocabulary(reader.folder / TOKENIZER)
-    shown: dict[int, Json] = {}
-    for step in sorted(chosen, key=lambda step: sizes[step]):  # What a small step leaves over goes to the larger ones.
-        share = budget // (len(chosen) - len(shown))
-        budget -= min(share, sizes[step])
-        records, is_whole = _first_groups(reader, step, share)
-        episodes = [_episode(record, vocabulary, settings) for record in records]
-        shown[step] = {"step": step, "whole": is_whole, "packed": _pack(episodes)}
+    validation_budget = budget - min(sum(_chosen(sizes, named_steps, budget).values()), budget // 2)
+    validated = _chosen(validation_sizes, named_steps, validation_budget)
+    stride = row_stride(validated, validation_budget)
+    validation_steps = []
+    for step in validated:
+        episodes = [_episode(each, vocabulary, "validation") for each in every_nth_row(reader, step, stride)]
+        validation_steps.append({"step": step, "whole": stride == 1, "packed": _pack(episodes)})
+    budget -= sum(validated.values()) // stride
     return {
-        "on_disk": on_disk,
+        "on_disk": list(sizes),
         "named": named_steps is not None,
         "missing": missing,
         "decoded": vocabulary.is_readable,
-        "steps": [shown[step] for step in chosen],
+        "steps": _training_steps(reader, settings, vocabulary, _chosen(sizes, named_steps, budget), budget),
+        "validation": {"on_disk": list(validation_sizes), "stride": stride, "steps": validation_steps},
     }
 
 
-def _file_sizes(folder: Path, last_step: int) -> dict[int, int]:
+def _chosen(sizes: Mapping[int, int], named_steps: Sequence[range] | None, budget: int) -> dict[int, int]:
+    """Returns the sizes of the steps that go into the page."""
+    steps = named_steps_among(list(sizes), named_steps) if named_steps else spaced_steps(sizes, budget)
+    return {step: sizes[step] for step in steps}
+
+
+def _training_steps(
+    reader: RunReader, settings: Settings, vocabulary: Vocabulary, sizes: Mapping[int, int], budget: int
+) -> list[Json]:
+    shown: dict[int, Json] = {}
+    for step in sorted(sizes, key=lambda step: sizes[step]):  # What a small step leaves over goes to the larger ones.
+        share = budget // (len(sizes) - len(shown))
+        budget -= min(share, sizes[step])
+        records, is_whole = _first_groups(reader, step, share)
+        episodes = [_episode(record, vocabulary, _why_untrained(record, settings)) for record in records]
+        shown[step] = {"step": step, "whole": is_whole, "packed": _pack(episodes)}
+    return [shown[step] for step in sizes]
+
+
+def _file_sizes(folder: Path, phase: Phase, last_step: int) -> dict[int, int]:
     sizes = {}
-    for step, path in rollout_files(folder).items():
+    for step, path in rollout_files(folder, phase).items():
         if step <= last_step:
             with suppress(FileNotFoundError):  # A run that is resuming removes some.
                 sizes[step] = path.stat().st_size
@@ -78,13 +100,20 @@ def _pack(episodes: Sequence[Json]) -> str:
     return base64.b64encode(gzip.compress(orjson.dumps(episodes), compresslevel=3, mtime=0)).decode()
 
 
-def _episode(record: RolloutRecord, vocabulary: Vocabulary, settings: Settings) -> Json:
+def _episode(record: RolloutRecord, vocabulary: Vocabulary, why_untrained: str | None) -> Json:
+    """Parts and results go as pairs, since a user's name for one may mean something to JavaScript's objects."""
     return {
-        **record.model_dump(exclude={"error", "left_out", "turn_advantages", "segments"}),
+        **record.model_dump(exclude={"error", "left_out", "turn_advantages", "segments", "rewards", "info"}),
+        "rewards": list(record.rewards.items()),
+        "info": [(name, _as_text(value)) for name, value in flatten(record.info)],
         "error": readable_error(record.error or ""),
-        "why_untrained": _why_untrained(record, settings),
+        "why_untrained": why_untrained,
         "segments": [_turns(record, index, vocabulary) for index in range(len(record.segments))],
     }
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _why_untrained(record: RolloutRecord, settings: Settings) -> str | None:

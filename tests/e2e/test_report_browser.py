@@ -16,7 +16,7 @@ from nemo_rl.report import write_report
 from tests.released.surface import nemo_rl_command
 from tests.released.tiny_run import unpack
 from tests.rig.launch import Experiment
-from tests.rig.runs import FAILED, encode, episode, lines, record_run, segment
+from tests.rig.runs import FAILED, encode, episode, lines, record_run, segment, validate_two_datasets
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +39,12 @@ def play(row):
 def extra(step):
     names = ("validation/accuracy", "train/approx_entropy", "train/token_mult_prob_error", f"train/{MARKUP}/mean")
     return dict.fromkeys(names, step / 4)
+
+
+def validate_with_markup(step):
+    names = {MARKUP: 1.0, "__proto__": 0.0}
+    groups = validate_two_datasets(step, text=MARKUP, rewards=names, info=dict.fromkeys(names, MARKUP))
+    return [replace(group, dataset=MARKUP) for group in groups]
 
 
 def play_oddly(row):
@@ -66,6 +72,8 @@ def reports(tmp_path_factory):
     write_report([first, second], root / "both.html")
     write_report([asyncio.run(record_run(root / "new", 0))], root / "new.html")
     write_report([asyncio.run(record_odd_run(root / "odd"))], root / "odd.html")
+    write_report([asyncio.run(record_run(root / "valid", 3, validate=validate_two_datasets))], root / "valid.html")
+    write_report([asyncio.run(record_run(root / "names", 1, validate=validate_with_markup))], root / "names.html")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(report, "ROLLOUT_BYTES", 6000)
         write_report([asyncio.run(record_run(root / "a long run", 12))], root / "cut.html")
@@ -154,6 +162,45 @@ def test_model_text_stays_text(page):
     expect(page.locator(".error")).to_have_text([MARKUP] * 2)
     expect(column(page, "#summary", 2)).to_have_text([MARKUP] * 2)
     assert (page.locator("img").count(), page.title()) == (0, "<i>first, second · GRPO report")
+
+
+def test_validation_is_shown_by_dataset_and_filtered_by_parts_and_results(page, reports):
+    page.goto((reports / "valid.html").as_uri())
+    expect(column(page, "#validation", 1)).to_have_text(["All", "sums", "words"])
+    expect(page.locator("#validation tbody tr").nth(1)).to_contain_text("0.125 ± 0.130.375 ± 0.13")
+    expect(page.locator("#curves h3").last).to_contain_text("Validation: words")
+    choose(page, Phase="Validation", Dataset="sums")
+    count = page.locator("#episode-count")
+    expect(count).to_have_text("8 of 16 episodes of step 3")
+    conditions = [("rewards.right", "1", 3), ("rewards.right", "< 0.5", 5), ("info.verdict.why", "RIGHT", 3)]
+    for field, condition, matches in conditions:
+        choose(page, Where=field)
+        page.get_by_label("is", exact=True).fill(condition)
+        expect(count).to_have_text(f"{matches} of 16 episodes of step 3")
+    choose(page, Step="1")
+    expect(count).to_have_text("1 of 16 episodes of step 1")
+
+
+def test_one_prompt_is_followed_across_validations(page, reports):
+    page.goto((reports / "valid.html").as_uri())
+    choose(page, Phase="Validation", Group="1 (row 1)")
+    page.get_by_role("button", name="Follow this prompt").click()
+    replies = ["wrong at 1", "wrong at 1", "right at 2", "wrong at 2", "right at 3", "wrong at 3"]
+    expect(column(page, "#episodes", 4)).to_have_text(replies)
+    expect(page.locator(".turn.context")).to_contain_text("held 1?")
+    page.get_by_role("button", name="Back to step 3").click()
+    expect(page.locator("#episode-count")).to_have_text("16 of 16 episodes of step 3")
+
+
+def test_the_names_of_parts_datasets_and_results_stay_text(page, reports):
+    page.goto((reports / "names.html").as_uri())
+    choose(page, Phase="Validation", Dataset=MARKUP, Where="info.__proto__")
+    expect(column(page, "#validation", 1)).to_have_text([MARKUP])
+    expect(page.locator(".parts .chip")).to_have_text([f"{MARKUP} 1", "__proto__ 0"])
+    expect(page.locator(".info div")).to_have_text([f"{MARKUP}: {MARKUP}", f"__proto__: {MARKUP}"])
+    page.get_by_role("button", name="Follow this prompt").click()
+    expect(column(page, "#episodes", 4)).to_have_text([MARKUP] * 2)
+    assert (page.locator("img").count(), page.title()) == (0, "names · GRPO report")
 
 
 def test_the_page_says_what_it_lacks(page, reports):

@@ -17,8 +17,9 @@ from nemo_rl.rollout.sampler import PromptSampler
 from nemo_rl.rollout.scheduler import Scheduler
 from nemo_rl.tracking.metrics import prefixed, train_metrics
 from nemo_rl.tracking.ownership import claim_run_folder
+from nemo_rl.tracking.scores import Scoring
 from nemo_rl.tracking.tracker import Tracker
-from nemo_rl.types import Episode, Segment
+from nemo_rl.types import Episode, Group, Segment
 from tests.rig.configs import make_config
 from tests.rig.models import make_tokenizer
 
@@ -48,13 +49,27 @@ def right_and_wrong(row):
     return episode(1.0, f"row {row}?", "right"), episode(0.0, f"row {row}?", "wrong!")
 
 
+def validate_two_datasets(step, **fields):
+    """Four rows of each, with two samples. One sample of the first `step` rows is right."""
+
+    def sample(row, is_right):
+        text = f"{'right' if is_right else 'wrong'} at {step}"
+        said = {"text": text, "rewards": {"right": float(is_right)}, "info": {"verdict": {"why": text}}} | fields
+        return episode(float(is_right), f"held {row}?", text, **said)
+
+    played = [(sample(row, row < step), sample(row, False)) for row in range(8)]
+    return [Group(row, row, step, episodes, "sums" if row < 4 else "words") for row, episodes in enumerate(played)]
+
+
 def run_config(folder, settings=None):
     base = {"logger.log_dir": str(folder), "grpo.num_prompts_per_step": 2, "grpo.num_generations_per_prompt": 2}
     return make_config(base, settings or {})
 
 
-async def record_run(folder, steps, settings=None, *, play=right_and_wrong, rows=100, resumed=0, extra=None):
-    """Records the steps after `resumed`, up to `steps`. `extra(step)` gives more metrics."""
+async def record_run(
+    folder, steps, settings=None, *, play=right_and_wrong, rows=100, resumed=0, extra=None, validate=None
+):
+    """Records the steps after `resumed`, up to `steps`. `extra(step)` gives metrics, `validate(step)` groups."""
     config = run_config(folder, settings)
     grpo = config.grpo
     seed = grpo.seed if config.data.shuffle else None
@@ -73,6 +88,9 @@ async def record_run(folder, steps, settings=None, *, play=right_and_wrong, rows
             kept = [with_advantages(each, grpo) for each in batch.kept]
             metrics = prefixed("train", train_metrics(kept, batch.rejected, step))
             metrics |= prefixed("timing/train", SECONDS) | (extra(step) if extra else {})
+            if validate:
+                await tracker.record_validation(step, validate(step))
+                metrics |= prefixed("validation", Scoring().metrics(validate(step)))
             await tracker.record(step, metrics, kept + batch.rejected)
     return folder
 
@@ -84,7 +102,8 @@ def lines(path):
 def report_data(path):
     """What a report's page is given, with each step's episodes unpacked."""
     runs = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', path.read_text(), re.DOTALL)[1])
-    for step in (step for run in runs for step in run["rollouts"]["steps"]):
+    phases = [phase for run in runs for phase in (run["rollouts"], run["rollouts"]["validation"])]
+    for step in (step for phase in phases for step in phase["steps"]):
         step["episodes"] = json.loads(gzip.decompress(base64.b64decode(step["packed"])))
     return runs
 

@@ -49,6 +49,8 @@ function labelled(label, control) {
   return el("label", {}, label, control);
 }
 
+const asOptions = (values) => values.map((value) => [value, value]);
+
 // `options` holds [value, text] pairs.
 function select(label, options, onchange) {
   const choices = options.map(([value, text]) => el("option", { value }, text));

@@ -3,7 +3,7 @@
 const runs = JSON.parse(byId("data").textContent);
 
 function showRun(index) {
-  for (const show of [showTime, showPrompts, showFailures, showRollouts]) show(runs[index]);
+  for (const show of [showValidation, showTime, showPrompts, showFailures, showRollouts]) show(runs[index]);
 }
 
 document.title = `${runs.map((run) => run.name).join(", ")} · GRPO report`;

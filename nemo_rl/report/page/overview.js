@@ -91,10 +91,13 @@ function showCurves(runs) {
   const strides = runs.flatMap((run) => Object.values(run.curves).map((curve) => curve.stride));
   const stride = Math.max(1, ...strides);
   const leftOut = sum(runs.map((run) => run.metrics_left_out));
+  const breakdown = [...new Map(runs.flatMap((run) => run.titles))];
+  const hasErrors = runs.some((run) => Object.values(run.curves).some((curve) => curve.low && curve.stride === 1));
   fill(
     byId("curves"),
     heading("Curves"),
-    el("div", { class: "plots" }, Object.entries(CURVES).map(titled), otherCurvesCard(runs)),
+    el("div", { class: "plots" }, Object.entries(CURVES).map(titled), otherCurvesCard(runs), breakdown.map(titled)),
+    hasErrors && note("The band around a validation's mean is one standard error."),
     stride > 1 && note(`A point is the mean of up to ${stride} steps, and the band spans their extremes.`),
     leftOut > 0 && note(`Left out, but in metrics.jsonl: ${counted(leftOut, "more metric")}.`),
   );

@@ -1,8 +1,8 @@
-// The rollout browser: a step, then a group or an order, then an episode.
+// The rollout browser: a step, then a group or an order, then an episode. Or one prompt, across the steps.
 
 const byRewardFalling = (a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity);
 const ORDERS = {
-  group: { label: "By group", compare: (a, b) => a.group - b.group || byRewardFalling(a, b) },
+  group: { label: "By group", compare: (a, b) => a.step - b.step || a.group - b.group || byRewardFalling(a, b) },
   best: { label: "Highest reward", compare: byRewardFalling },
   worst: { label: "Lowest reward", compare: (a, b) => (a.reward ?? Infinity) - (b.reward ?? Infinity) },
   longest: { label: "Longest", compare: (a, b) => sampledCount(b) - sampledCount(a) },
@@ -20,7 +20,7 @@ function unpack(packed) {
 
 // Sentences on the rollouts that the run did not write, or that this page does not hold.
 function omissions({ rollouts, config, last_step }) {
-  const { steps, on_disk, named, missing, decoded } = rollouts;
+  const { steps, on_disk, named, missing, decoded, validation } = rollouts;
   const numCut = steps.filter((step) => !step.whole).length;
   const maxGroups = Number(config["logger.max_rollout_groups"]);
   const choice = named ? "as --steps asked" : "evenly spaced; nemo-rl report --steps picks others";
@@ -32,16 +32,22 @@ function omissions({ rollouts, config, last_step }) {
     steps.length < on_disk.length &&
       `This page holds ${steps.length} of the ${number(on_disk.length)} steps on disk, ${choice}.`,
     numCut > 0 && `It holds only the first episodes of ${counted(numCut, "step")}; name fewer in --steps to see more.`,
-    !decoded && on_disk.length > 0 && "Tokens are shown as ids, since the run folder has no readable tokenizer.json.",
+    validation.steps.length < validation.on_disk.length &&
+      `It holds ${validation.steps.length} of the ${counted(validation.on_disk.length, "validation")} on disk.`,
+    validation.stride > 1 && `Of a validation it holds one row in ${validation.stride}; name fewer --steps to see more.`,
+    !decoded &&
+      on_disk.length + validation.on_disk.length > 0 &&
+      "Tokens are shown as ids, since the run folder has no readable tokenizer.json.",
   ];
   return sentences.filter(Boolean).join(" ");
 }
 
-function whyMissing({ rollouts, config, last_step, shell_path }, step) {
-  if (rollouts.on_disk.includes(step)) {
+function whyMissing({ rollouts, config, last_step, shell_path }, phase, step) {
+  if (phase.on_disk.includes(step)) {
     const command = el("code", {}, `nemo-rl report ${shell_path} --steps ${step}`);
     return [`Step ${step} is in the run folder, but not in this page. To see it, run `, command];
   }
+  if (phase === rollouts.validation) return `The run folder has no validation of step ${step}.`;
   if (!Number.isInteger(step) || step < 1 || step > last_step)
     return `There is no step ${step}: the run has finished ${counted(last_step, "step")}.`;
   const period = Number(config["logger.rollout_period"] ?? 1);
@@ -50,7 +56,7 @@ function whyMissing({ rollouts, config, last_step, shell_path }, step) {
 }
 
 function searchText(episode) {
-  return [episode.error, ...episode.segments.flat().map(turnText)].join("").toLowerCase();
+  return [episode.error, episode.text, ...episode.segments.flat().map(turnText)].join("").toLowerCase();
 }
 
 function episodeCells(episode) {
@@ -58,17 +64,33 @@ function episodeCells(episode) {
   return [episode.group, status, number(episode.reward, 3), signed(episode.advantage), number(sampledCount(episode))];
 }
 
+// An episode of a prompt that is being followed.
+function followedCells(episode) {
+  const reply = episode.text ?? turnText(replies(episode).at(-1) ?? { tokens: [] });
+  const [, status, reward] = episodeCells(episode);
+  return [episode.step, status, reward, el("span", { class: "reply" }, reply.slice(0, 200))];
+}
+
+async function episodesOf(step, isWanted = () => true) {
+  return (await unpack(step.packed)).filter(isWanted).map((episode) => ({
+    ...episode,
+    step: step.step,
+    why_untrained: episode.why_untrained ?? (step.skipped_updates === "all" ? "skipped_update" : null),
+    searched: searchText(episode),
+    fields: fieldsOf(episode),
+  }));
+}
+
 class RolloutBrowser {
   constructor(run) {
     this.run = run;
-    this.step = null; // the entry of run.rollouts.steps that was last asked for
+    this.phase = null; // run.rollouts, or its validation
+    this.view = null; // what was last asked for: {step}, an entry of the phase's steps; with {row} if it is followed
     this.episodes = null; // its episodes, once they are unpacked
-    this.filter = { group: "", status: "", order: "group", text: "" };
+    this.filter = { group: "", dataset: "", status: "", order: "group", text: "", field: "reward", condition: "" };
 
-    const steps = run.rollouts.steps.map(({ step }) => [step, step]);
-    this.stepPicker = select("Step", steps, (step) => this.goTo(Number(step)));
+    this.pickers = { step: el("span"), group: el("span"), dataset: el("span"), field: el("span") };
     this.stepInput = input("Go to step", "number", { onchange: (text) => text && this.goTo(Number(text)) });
-    this.groupPicker = el("span");
     this.count = el("span", { class: "dim", id: "episode-count" });
     this.stepNote = el("p", { class: "card notice", id: "step-note" });
     this.list = el("div", { class: "card", id: "episodes" });
@@ -78,46 +100,82 @@ class RolloutBrowser {
   }
 
   controls() {
+    const { rollouts } = this.run;
+    const phases = { Training: rollouts, Validation: rollouts.validation };
+    const names = Object.keys(phases).filter((name) => phases[name].steps.length > 0);
     const orders = Object.entries(ORDERS).map(([key, { label }]) => [key, label]);
     const statuses = [["", "Any"], ...STATUSES.map((name) => [name, name])];
+    const condition = input("is", "search", { oninput: (text) => this.setFilter("condition", text) });
+    condition.control.placeholder = "1, < 0.5 or a word";
     return el(
       "div",
       { class: "controls" },
-      this.stepPicker,
+      select("Phase", asOptions(names), (name) => this.showPhase(phases[name])),
+      this.pickers.step,
       this.stepInput,
-      this.groupPicker,
+      this.pickers.dataset,
+      this.pickers.group,
       select("Order", orders, (key) => this.setFilter("order", key)),
       select("Status", statuses, (name) => this.setFilter("status", name)),
       input("Text", "search", { oninput: (text) => this.setFilter("text", text.toLowerCase()) }),
+      this.pickers.field,
+      condition,
       this.count,
     );
   }
 
-  async goTo(stepNumber) {
-    const step = this.run.rollouts.steps.find((each) => each.step === stepNumber);
-    this.step = step;
-    this.episodes = null;
+  showPhase(phase) {
+    this.phase = phase;
+    this.stepPicker = select("Step", asOptions(phase.steps.map(({ step }) => step)), (step) => this.goTo(Number(step)));
+    fill(this.pickers.step, this.stepPicker);
+    this.goTo(phase.steps.at(-1).step);
+  }
+
+  goTo(stepNumber) {
+    const step = this.phase.steps.find((each) => each.step === stepNumber);
     this.stepPicker.control.value = stepNumber;
     this.stepInput.control.value = step ? "" : stepNumber;
     this.panes.hidden = !step;
-    if (!step) {
-      fill(this.stepNote, whyMissing(this.run, stepNumber));
-      fill(this.groupPicker);
-      fill(this.count);
-      return;
-    }
-    fill(this.stepNote, SKIPPED_UPDATES[step.skipped_updates]);
+    fill(this.stepNote, step ? SKIPPED_UPDATES[step.skipped_updates] : whyMissing(this.run, this.phase, stepNumber));
+    if (step) return this.show({ step }, episodesOf(step));
+    this.view = null;
+    this.episodes = null;
+    fill(this.pickers.group);
+    fill(this.count);
+  }
 
-    const episodes = await unpack(step.packed);
-    if (step !== this.step) return; // Another step was picked meanwhile.
-    this.episodes = episodes.map((episode) => ({ ...episode, text: searchText(episode) }));
-    if (step.skipped_updates === "all") {
-      for (const episode of this.episodes) episode.why_untrained ??= "skipped_update";
-    }
+  follow(row) {
+    const ofRow = this.phase.steps.map((step) => episodesOf(step, (episode) => episode.row === row));
+    const episodes = Promise.all(ofRow).then((bySteps) => bySteps.flat());
+    fill(this.stepNote);
+    this.show({ step: this.view.step, row }, episodes);
+  }
+
+  get isFollowing() {
+    return "row" in this.view;
+  }
+
+  async show(view, unpacking) {
+    this.view = view;
+    this.episodes = null;
+    const episodes = await unpacking;
+    if (view !== this.view) return; // Something else was picked meanwhile.
+    this.episodes = episodes;
+    this.filter.group = "";
     const groups = new Map(episodes.map(({ group, row }) => [group, `${group} (row ${row})`]));
-    const groupPicker = select("Group", [["", "All"], ...groups], (group) => this.setFilter("group", group));
-    fill(this.groupPicker, groupPicker);
-    this.setFilter("group", "");
+    const datasets = new Set([...episodes.map(({ dataset }) => dataset), this.filter.dataset].filter(Boolean));
+    const fields = new Set([this.filter.field, ...episodes.flatMap(({ fields }) => [...fields.keys()])]);
+    this.offer("group", "Group", [["", "All"], ...groups]);
+    this.offer("dataset", "Dataset", [["", "All"], ...asOptions([...datasets].sort())]);
+    this.offer("field", "Where", asOptions([...fields].sort()));
+    this.pickers.dataset.hidden = datasets.size === 0;
+    this.showList();
+  }
+
+  offer(name, label, options) {
+    const picker = select(label, options, (value) => this.setFilter(name, value));
+    picker.control.value = this.filter[name];
+    fill(this.pickers[name], picker);
   }
 
   setFilter(name, value) {
@@ -126,22 +184,32 @@ class RolloutBrowser {
   }
 
   matches(episode) {
-    const { group, status, text } = this.filter;
+    const { group, dataset, status, text, field, condition } = this.filter;
     if (group && String(episode.group) !== group) return false;
+    if (dataset && episode.dataset !== dataset) return false;
     if (status && episode.status !== status) return false;
-    return episode.text.includes(text);
+    if (condition.trim() && !meets(episode.fields.get(field), condition)) return false;
+    return episode.searched.includes(text);
+  }
+
+  describeCount(shown) {
+    const { step, row } = this.view;
+    const held = counted(this.episodes.length, "episode");
+    if (this.isFollowing) return `${number(shown)} of ${held} of row ${row}, in the steps that this page holds`;
+    const part = this.phase === this.run.rollouts ? "the first " : "a sample of ";
+    return `${number(shown)} of ${step.whole ? "" : part}${held} of step ${step.step}`;
   }
 
   showList() {
     const { order } = this.filter;
     const shown = this.episodes.filter((episode) => this.matches(episode)).sort(ORDERS[order].compare);
-    const held = (this.step.whole ? "" : "the first ") + counted(this.episodes.length, "episode");
-    fill(this.count, `${number(shown.length)} of ${held} of step ${this.step.step}`);
-    fill(this.list, table(["Group", "Status", "Reward", "Adv.", "Tokens"], shown.map(episodeCells)));
+    fill(this.count, this.describeCount(shown.length));
+    if (this.isFollowing) fill(this.list, table(["Step", "Status", "Reward", "Reply"], shown.map(followedCells)));
+    else fill(this.list, table(["Group", "Status", "Reward", "Adv.", "Tokens"], shown.map(episodeCells)));
 
     const rows = [...this.list.querySelectorAll("tbody tr")];
     rows.forEach((row, index) => {
-      const startsGroup = index > 0 && shown[index - 1].group !== shown[index].group;
+      const startsGroup = index > 0 && ["step", "group"].some((key) => shown[index - 1][key] !== shown[index][key]);
       row.classList.toggle("first", order === "group" && startsGroup);
       row.tabIndex = 0;
       row.onfocus = () => this.open(row, shown[index]);
@@ -153,13 +221,19 @@ class RolloutBrowser {
       };
     });
     if (shown.length) this.open(rows[0], shown[0]);
-    else fill(this.detail, el("p", { class: "empty" }, "No episode matches."));
+    else fill(this.detail, this.isFollowing && this.followButton(), el("p", { class: "empty" }, "No episode matches."));
+  }
+
+  followButton(episode) {
+    const { step } = this.view.step;
+    if (this.isFollowing) return el("button", { onclick: () => this.goTo(step) }, `Back to step ${step}`);
+    return el("button", { onclick: () => this.follow(episode.row) }, "Follow this prompt across steps");
   }
 
   open(row, episode) {
     this.list.querySelector(".open")?.classList.remove("open");
     row.classList.add("open");
-    fill(this.detail, transcript(episode), tokenLegend());
+    fill(this.detail, this.followButton(episode), transcript(episode), tokenLegend());
     this.detail.scrollTop = 0;
   }
 }
@@ -167,9 +241,9 @@ class RolloutBrowser {
 function showRollouts(run) {
   const leftOut = omissions(run);
   const section = fill(byId("rollouts"), heading("Rollouts", run), leftOut && note(leftOut));
-  const latest = run.rollouts.steps.at(-1);
-  if (!latest) return section.append(note("There are no rollouts to show."));
+  const phase = [run.rollouts, run.rollouts.validation].find(({ steps }) => steps.length > 0);
+  if (!phase) return section.append(note("There are no rollouts to show."));
   const browser = new RolloutBrowser(run);
   section.append(...browser.nodes);
-  browser.goTo(latest.step);
+  browser.showPhase(phase);
 }

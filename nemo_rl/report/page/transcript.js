@@ -3,6 +3,7 @@
 const DARKEST_LOGPROB = -5;
 const WHY_UNTRAINED = {
   failed: "it failed",
+  validation: "it is part of a validation",
   nothing_sampled: "nothing was sampled",
   masked: "the environment masked it",
   truncated: "it was truncated, and grpo.overlong_filtering is on",
@@ -119,7 +120,8 @@ function showTokenTip(event) {
 function episodeFacts(episode) {
   const facts = { Row: episode.row, Group: episode.group, Status: episode.status, Reward: number(episode.reward) };
   if (episode.env_reward !== episode.reward) facts["Before shaping"] = number(episode.env_reward);
-  facts.Advantage = signed(episode.advantage);
+  if (episode.why_untrained !== "validation") facts.Advantage = signed(episode.advantage);
+  if (episode.dataset) facts.Dataset = episode.dataset;
   facts["Policy version"] = episode.policy_version;
   if (episode.agent) facts.Agent = episode.agent;
   const entries = Object.entries(facts).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value)));
@@ -130,6 +132,7 @@ function transcript(episode) {
   const reason = episode.why_untrained;
   return [
     episodeFacts(episode),
+    verdictView(episode),
     reason && note(`Not trained: ${WHY_UNTRAINED[reason] ?? reason}.`),
     episode.error && errorView(episode.error),
     el("div", { onpointermove: showTokenTip, onpointerleave: hideTip }, segmentViews(episode)),
