@@ -26,6 +26,10 @@ class RolloutError(Exception):
     """One rollout failed. It is tried again, and never becomes a reward."""
 
 
+class NoRewardError(RolloutError):
+    """No reward function applies to a rollout's row. It has failed, and another attempt would not help."""
+
+
 class ContextOverflowError(Exception):
     """A prompt leaves no room for a reply."""
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.config.schema import Config, EnvConfig, GenerationConfig
-from nemo_rl.errors import ComponentError
+from nemo_rl.errors import ComponentError, RolloutError
 
 type Ints = NDArray[np.int64]
 type Floats = NDArray[np.float32]
@@ -50,6 +50,15 @@ class SamplerState:
 
 
 @dataclass(frozen=True)
+class TrainingState:
+    """How far the run had come when a rollout started."""
+
+    step: int = 0  # the steps trained
+    planned_steps: int = 0
+    epoch: float = 0.0
+
+
+@dataclass(frozen=True)
 class Rollout:
     """One attempt at one sample of a prompt."""
 
@@ -58,6 +67,7 @@ class Rollout:
     seed: int
     for_training: bool = True
     group_size: int = 1  # how many samples of the prompt are played together
+    state: TrainingState = TrainingState()
 
 
 @dataclass(frozen=True)
@@ -140,6 +150,14 @@ class Outcome:
     items: tuple[OutputItem, ...] = ()  # from Gym only
     rewards: Mapping[str, float] = field(default_factory=dict)  # the reward's named parts, unweighted
     info: Json = field(default_factory=dict)  # whatever else the verifier returned
+    # The parts that add up to the reward, each with the name of the function in a list that gave it, or else its own.
+    summed: Mapping[str, str] = field(default_factory=dict)
+    text: str | None = None  # of the last reply
+    score_group: "GroupScorer | None" = field(default=None, compare=False)  # if the reward is not whole without it
+
+
+# Finishes the rewards of all the outcomes of one group. It gives each its error, or raises one for all of them.
+type GroupScorer = Callable[[Sequence[Outcome]], Awaitable[list[Outcome | RolloutError]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +196,7 @@ class Episode:
     turn_advantages: tuple[TurnAdvantage, ...] = ()  # of its malformed turns
     faults: Faults = field(default_factory=dict)
     rewards: Mapping[str, float] = field(default_factory=dict)  # as in `Outcome`
+    part_weights: Mapping[str, float] = field(default_factory=dict)  # of the parts that add up to `env_reward`
     info: Json = field(default_factory=dict)  # as in `Outcome`
     text: str | None = None  # of the last reply
 

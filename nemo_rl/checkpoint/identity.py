@@ -64,9 +64,10 @@ def file_digests(config: Config) -> dict[str, str]:
     return digests | _code_digests(config.env)
 
 
-def is_pickled(reference: str) -> bool:
+def is_pickled(references: str | Sequence[str]) -> bool:
     """Say whether a key's value names the temporary file in which `nemo_rl.train` passes a function on."""
-    return reference.rpartition(":")[0].endswith(".pickle")
+    listed = [references] if isinstance(references, str) else references
+    return any(reference.rpartition(":")[0].endswith(".pickle") for reference in listed)
 
 
 def function_key(env: EnvConfig) -> str:
@@ -88,7 +89,8 @@ def _code_digests(env: EnvConfig) -> dict[str, str]:
     reference = env.agent or env.reward
     if not is_pickled(reference):
         with suppress(OSError, SyntaxError, ValueError):
-            digests[function_key(env)] = _digest(_code_of(reference))
+            code = _code_of(reference) if isinstance(reference, str) else [_code_of(each) for each in reference]
+            digests[function_key(env)] = _digest(code)
     return digests
 
 

@@ -10,7 +10,7 @@ from statistics import median
 from nemo_rl.commands.architecture import check_architecture
 from nemo_rl.commands.finding import Finding
 from nemo_rl.commands.fixed_reply import REPLY, FixedReplyEngine
-from nemo_rl.commands.golds import GoldCount, count_unrewarded_golds, is_shipped
+from nemo_rl.commands.golds import GoldCount, count_unrewarded_golds, function_for_golds, is_shipped
 from nemo_rl.commands.prefetch import missing_offline
 from nemo_rl.concurrency import in_thread
 from nemo_rl.config.schema import ClusterConfig, Config, PolicyConfig
@@ -101,11 +101,17 @@ class _Check(Job):
         return Finding(f"row 0: {text}", "PROBLEM" if episode.status == "failed" else "ok")
 
     async def _try_golds(self, data: dict[str, Prompts]) -> None:
-        shipped = is_shipped(self.config.env.reward)
+        reward = function_for_golds(self.config.env)
+        if reward is None:
+            return
+        shipped = is_shipped(reward)
         async with AsyncExitStack() as stack:
             try:
-                rewards = await start_reward_pool(self.config.env, self.children, stack)
+                rewards = await start_reward_pool(self.config.env.changed({"reward": reward}), self.children, stack)
             except InputError:  # The environment's line has said why.
+                return
+            [function] = rewards.functions
+            if function.form == "trl" or function.extras:  # It needs a group, or a judge.
                 return
             for name, prompts in data.items():
                 count = await count_unrewarded_golds(prompts, rewards, shipped)

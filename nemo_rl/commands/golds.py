@@ -5,6 +5,7 @@ import random
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from nemo_rl.config.schema import EnvConfig
 from nemo_rl.data.prompts import Prompts
 from nemo_rl.environments.python.reward_pool import RewardPool
 from nemo_rl.errors import RolloutError
@@ -26,8 +27,13 @@ class GoldCount:
 
 
 def is_shipped(reward: str) -> bool:
-    """Whether `env.reward` is one of ours, all of which need an answer in every row."""
+    """Whether a reward function is one of ours, all of which need an answer in every row."""
     return reward.startswith("nemo_rl.rewards:")
+
+
+def function_for_golds(env: EnvConfig) -> str | None:
+    """Pick the function that should reward a row's own answer. In a list, only one of ours is known to."""
+    return env.reward if isinstance(env.reward, str) else next(filter(is_shipped, env.reward), None)
 
 
 async def count_unrewarded_golds(prompts: Prompts, rewards: RewardPool, shipped: bool) -> GoldCount:

@@ -71,8 +71,10 @@ class NemoGymConfig(Section):
 class EnvConfig(Section):
     name: Literal["python", "nemo_gym"] = "python"
     """Set by `env=python` or `env=nemo_gym`."""
-    reward: str = "nemo_rl.rewards:math_answer"
-    """`FILE.py:FUNCTION` or `module:function`, called as `(text, row) -> float`."""
+    reward: str | list[str] = "nemo_rl.rewards:math_answer"
+    """`FILE.py:FUNCTION` or `module:function`, or a list of them. Each is `(text, row)`, or in TRL's or verl's form."""
+    reward_weights: dict[Text, float] = {}
+    """The weight of each part of the reward, by its name; 1 if left out."""
     agent: str | None = None
     """In place of `reward`: a function that plays the whole rollout, called as `(client, row) -> float`."""
     reward_timeout_s: Positive = 60.0
@@ -86,6 +88,10 @@ class EnvConfig(Section):
     max_concurrency: Count = 4096
     """Rollouts in flight at once."""
     nemo_gym: NemoGymConfig = NemoGymConfig()
+
+    @property
+    def reward_functions(self) -> list[str]:
+        return [self.reward] if isinstance(self.reward, str) else self.reward
 
     @property
     def is_one_reply(self) -> bool:

@@ -83,7 +83,7 @@ class GymEnvironment:
                 cause = f" The model's own error was {session.error}" if session.error else ""
                 raise RolloutError(self._children.redact(f"{error}{cause}")) from None
         session.judge_calls.require_success()
-        outcome = read_result(result, agent, session.truncated)
+        outcome = replace(read_result(result, agent, session.truncated), text=session.text)
         return self._as_recorded(outcome, session)
 
     async def close(self) -> None:

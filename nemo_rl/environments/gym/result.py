@@ -1,9 +1,11 @@
 """Reads the result of a Gym agent's `/run`."""
 
+import math
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from nemo_rl.environments.scores import is_metric, require_finite
 from nemo_rl.errors import RolloutError
 from nemo_rl.types import Generation, Outcome, OutputItem, Turn
 
@@ -51,6 +53,7 @@ class _Result(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     reward: float
+    reward_components: dict[str, float | None] | None = None
     response: _Response
     mask_sample: bool | None = None
     instance_config: Any = None  # Gym 0.4.0's agents put `mask_sample` here.
@@ -66,14 +69,22 @@ def read_result(body: Any, agent: str, truncated: bool) -> Outcome:
         raise RolloutError(f"{agent}'s result is unusable: {field}: {problem['msg']}") from None
     extra = result.model_extra or {}
     instance = result.instance_config if isinstance(result.instance_config, dict) else {}
+    parts = {name: value for name, value in (result.reward_components or {}).items() if value is not None}
+    for name, value in parts.items():
+        require_finite(name, value)
+    # Otherwise the verifier combines them in a way of its own, and they are only logged.
+    parts_add_up = math.isclose(sum(parts.values()), result.reward, rel_tol=1e-6, abs_tol=1e-6)
     return Outcome(
         turns=_read_turns(result.response.output, agent),
         reward=result.reward,
         truncated=truncated or bool(result.response.incomplete_details) or extra.get("truncated") is True,
         masked=bool(result.mask_sample or instance.get("mask_sample")),
         agent=agent,
-        metrics={name: float(value) for name, value in extra.items() if _is_metric(value)},
+        metrics={name: float(value) for name, value in extra.items() if is_metric(value)},
         items=tuple(item.as_output() for item in result.response.output),
+        rewards=parts,
+        summed={name: name for name in parts} if parts_add_up else {},
+        info={name: value for name, value in extra.items() if name != "responses_create_params"},
     )
 
 
@@ -100,8 +111,3 @@ def _texts(content: Any) -> list[str]:
     parts = content if isinstance(content, list) else [content]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     return [text for text in texts if isinstance(text, str)]
-
-
-def _is_metric(value: Any) -> bool:
-    """Tells whether a value is a number that can be averaged: neither NaN nor so large that a sum overflows."""
-    return isinstance(value, int | float) and abs(value) < 1e300

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.environments.python.agent_pool import AgentPool, start_agent_pool
+from nemo_rl.environments.scores import with_reward
 from nemo_rl.errors import ContextOverflowError, RolloutError
 from nemo_rl.gateway.chat import Chat
 from nemo_rl.gateway.sessions import Session
@@ -47,7 +48,7 @@ class AgentEnvironment:
                 yield session.key
 
         try:
-            reward = await self._agents.result().play(f"{self._gateway_url}/v1", new_key, rollout.prompt.data)
+            returned = await self._agents.result().play(f"{self._gateway_url}/v1", new_key, rollout.prompt.data)
         except RolloutError as error:
             _require_room(sessions[0])
             raise RolloutError(self._children.redact(str(error))) from None
@@ -56,7 +57,10 @@ class AgentEnvironment:
         turns = session.turns()
         if not turns:
             raise RolloutError(f"the agent got no reply from the model: {session.error}" if session.error else _NO_CALL)
-        return Outcome(turns, reward, session.truncated)
+        try:
+            return with_reward(Outcome(turns, 0.0, session.truncated, text=session.text), returned, "the agent")
+        except RolloutError as error:
+            raise RolloutError(self._children.redact(str(error))) from None
 
     async def close(self) -> None:
         await self._stack.aclose()

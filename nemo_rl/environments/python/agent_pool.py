@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack
 from pathlib import Path
+from typing import Any
 
 from nemo_rl.concurrency import cancel
 from nemo_rl.config.schema import EnvConfig
@@ -47,8 +48,8 @@ class AgentPool:
         loading.set_result(first)
         self._processes = [AgentProcess(loading, config.rollout_timeout_s, self._changed.set)]
 
-    async def play(self, base_url: str, new_key: Callable[[], AbstractContextManager[str]], row: Json) -> float:
-        """Return the agent's reward, or raise `RolloutError`.
+    async def play(self, base_url: str, new_key: Callable[[], AbstractContextManager[str]], row: Json) -> Any:
+        """Return what the agent does, or raise `RolloutError`.
 
         If a neighbour may have spoilt it, it is played again, with a new key and fewer neighbours. Once it is alone,
         a failure is its own.
@@ -112,7 +113,7 @@ async def start_agent_pool(
     assert config.agent
     env = {**_NO_TRACING, **user_env(config.max_processes), **_past_proxies(gateway_host)}
     try:
-        spawner = await start_spawner("agent", config.agent, env, children, stack, _SCRIPT)
+        spawner = await start_spawner("agent", [config.agent], env, children, stack, _SCRIPT)
         first = await spawner.spawn()
     except LoadError as error:
         raise InputError(children.redact(f"env.agent: cannot load {config.agent}: {error}")) from None

@@ -39,4 +39,4 @@ class Agent:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], load=Agent, name="the agent")
+    main(sys.argv[1:-1], sys.argv[-1], load=Agent)

@@ -1,4 +1,4 @@
-"""`env=python`: one reply, scored by a function."""
+"""`env=python`: one reply, scored by functions."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from nemo_rl.types import Json, Outcome, Rollout
 
 
 class PythonEnvironment:
-    """Samples one reply to each prompt, and has the user's reward function score it."""
+    """Samples one reply to each prompt, and has the user's reward functions score it."""
 
     def __init__(self, config: EnvConfig, chat: asyncio.Future[Chat], children: Children) -> None:
         """`chat` arrives once the engines are up."""
@@ -36,15 +36,14 @@ class PythonEnvironment:
     async def run(self, rollout: Rollout) -> Outcome:
         chat = self._chat.result()
         rewards = self._rewards.result()
-        row = rollout.prompt.data
         try:
             request = _request_of(rollout.prompt.params)
             with chat.session(rollout) as session:
                 completion = await chat.complete(request, session)
         except InvalidRequestError as error:
             raise RolloutError(str(error)) from None
-        reward = await rewards.score(completion.text, row)
-        return Outcome([completion.turn], reward, completion.truncated)
+        unscored = Outcome([completion.turn], 0.0, completion.truncated, text=completion.text)
+        return await rewards.score_reply(rollout, unscored)
 
     async def close(self) -> None:
         await self._stack.aclose()

@@ -1,47 +1,182 @@
-"""The user's reward function, called in processes of its own."""
+"""The user's reward functions, called in processes of their own."""
 
+import asyncio
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
 
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.config.secrets import Redactor
+from nemo_rl.environments.python.extras import Supplier, supplying
 from nemo_rl.environments.python.process_pool import ProcessPool
+from nemo_rl.environments.python.reward_forms import Form
 from nemo_rl.environments.python.user_process import LoadError, ProcessDiedError, start_spawner, user_env
-from nemo_rl.errors import InputError, RolloutError
+from nemo_rl.environments.scores import is_metric, with_part, with_reward
+from nemo_rl.errors import InputError, NoRewardError, RolloutError
 from nemo_rl.processes.children import Children
-from nemo_rl.types import Json
+from nemo_rl.types import Json, Outcome, Prompt, Rollout
+
+_SCRIPT = Path(__file__).with_name("reward_spawner.py")
+
+
+class Caller(Protocol):
+    """Where the functions run."""
+
+    async def call(self, arguments: Sequence[Any], timeout_s: float) -> Json: ...
+
+
+@dataclass(frozen=True)
+class LoadedFunction:
+    """What the driver knows of one function of `env.reward`."""
+
+    index: int
+    part: str | None  # its name, if it is in a list
+    form: Form
+    extras: Sequence[str]  # the parameters of `extras.py` that it names
+
+    def __str__(self) -> str:
+        return f"the reward function {self.part}" if self.part else "the reward function"
 
 
 class RewardPool:
     """Scores replies. Whatever goes wrong in a call fails its rollout, and is never a reward."""
 
-    def __init__(self, processes: ProcessPool, timeout_s: float, redact: Redactor) -> None:
-        self._processes = processes
+    def __init__(
+        self,
+        caller: Caller,
+        functions: Sequence[LoadedFunction],
+        suppliers: Mapping[str, Supplier],
+        timeout_s: float,
+        redact: Redactor,
+    ) -> None:
+        self.functions = functions
+        self._caller = caller
+        self._suppliers = suppliers
         self._timeout_s = timeout_s
         self._redact = redact
+        self._parts = [function.part for function in functions if function.part]
+        self._for_replies = [function for function in functions if function.form != "trl"]
+        self._for_groups = [function for function in functions if function.form == "trl"]
+
+    async def score_reply(self, rollout: Rollout, outcome: Outcome) -> Outcome:
+        """Add what the functions make of one reply. Those in TRL's form are left to the outcome's `score_group`."""
+        outcome = await self._score_alone(rollout.prompt, outcome)
+        if self._for_groups:
+            return replace(outcome, score_group=partial(self._score_group, rollout))
+        return self._require_part(outcome)
 
     async def score(self, text: str, row: Json) -> float:
+        """Return the unweighted reward of a text that no model wrote. Functions in TRL's form have no say in it."""
+        outcome = await self._score_alone(Prompt(0, row, {}), Outcome([], 0.0, text=text))
+        return outcome.reward
+
+    async def _score_alone(self, prompt: Prompt, outcome: Outcome) -> Outcome:
+        inputs = {"text": outcome.text, "row": prompt.data, "dataset": prompt.dataset}
+        values = await self._call_each(self._for_replies, inputs)
+        for function, value in zip(self._for_replies, values, strict=True):
+            outcome = self._with_value(outcome, function, value)
+        return outcome
+
+    async def _score_group(self, rollout: Rollout, outcomes: Sequence[Outcome]) -> list[Outcome | RolloutError]:
+        inputs = {
+            "texts": [outcome.text for outcome in outcomes],
+            "token_ids": [outcome.turns[-1].generation.token_ids for outcome in outcomes],
+            "row": rollout.prompt.data,
+            "messages": rollout.prompt.params["input"],
+            "state": astuple(rollout.state),
+        }
+        answers = await self._call_each(self._for_groups, inputs)
+
+        def finish(sample: int, outcome: Outcome) -> Outcome | RolloutError:
+            try:
+                for function, answer in zip(self._for_groups, answers, strict=True):
+                    value = answer["values"][sample]
+                    if value is None and not function.part:
+                        raise NoRewardError(f"{function} returned None, so it does not apply to this row")
+                    outcome = self._with_value(outcome, function, value)
+                    outcome = _with_logged(outcome, answer["metrics"], answer["columns"][sample])
+                return self._require_part(replace(outcome, score_group=None))
+            except RolloutError as error:
+                return error
+
+        return [finish(sample, outcome) for sample, outcome in enumerate(outcomes)]
+
+    def _with_value(self, outcome: Outcome, function: LoadedFunction, value: Any) -> Outcome:
         try:
-            answer = await self._processes.call((text, row), self._timeout_s)
-        except TimeoutError:
-            limit = f"env.reward_timeout_s={self._timeout_s:g}"
-            raise RolloutError(f"the reward function was killed after {limit}") from None
-        except ProcessDiedError:
-            raise RolloutError("the reward function's process died") from None
-        except LoadError as error:
-            raise RolloutError(self._redact(f"the reward function cannot be loaded again: {error}")) from None
-        if "error" in answer:
-            raise RolloutError(self._redact(answer["error"]))
+            if function.part:
+                return with_part(outcome, value, function.part, self._parts)
+            return with_reward(outcome, value, str(function))
+        except RolloutError as error:
+            raise RolloutError(self._redact(str(error))) from None
+
+    def _require_part(self, outcome: Outcome) -> Outcome:
+        if self._parts and not outcome.summed:
+            raise NoRewardError(f"no reward function applies to this row: {', '.join(self._parts)} returned None")
+        return outcome
+
+    async def _call_each(self, functions: Sequence[LoadedFunction], inputs: Json) -> list[Any]:
+        """Call the functions side by side. A failure lets the others end, since cancelling one kills its process."""
+        if len(functions) == 1:
+            return [await self._call(functions[0], inputs)]
+        values = await asyncio.gather(*(self._call(each, inputs) for each in functions), return_exceptions=True)
+        for value in values:
+            if isinstance(value, BaseException):
+                raise value
+        return values
+
+    async def _call(self, function: LoadedFunction, inputs: Json) -> Any:
+        with supplying(function.extras, self._suppliers) as extras:
+            try:
+                answer = await self._caller.call((function.index, inputs, extras), self._timeout_s)
+            except TimeoutError:
+                raise RolloutError(f"{function} was killed after env.reward_timeout_s={self._timeout_s:g}") from None
+            except ProcessDiedError:
+                raise RolloutError(f"{function}'s process died") from None
+            except LoadError as error:
+                raise RolloutError(self._redact(f"{function} cannot be loaded again: {error}")) from None
+            if "error" in answer:
+                raise RolloutError(self._redact(f"{function}: {answer['error']}" if function.part else answer["error"]))
         return answer["result"]
 
 
-async def start_reward_pool(config: EnvConfig, children: Children, stack: AsyncExitStack) -> RewardPool:
+def _with_logged(outcome: Outcome, metrics: Mapping[str, float], columns: Json) -> Outcome:
+    """Add what was given to TRL's `log_metric` and `log_extra`. It never takes the place of a part."""
+    numbers = {name: value for name, value in metrics.items() if is_metric(value)}
+    return replace(outcome, rewards={**numbers, **outcome.rewards}, info=columns | outcome.info)
+
+
+async def start_reward_pool(
+    config: EnvConfig, children: Children, stack: AsyncExitStack, suppliers: Mapping[str, Supplier] | None = None
+) -> RewardPool:
     """Returns once one process has loaded `env.reward`, while more start. Closing `stack` ends them all."""
+    references = config.reward_functions
     env = user_env(config.max_processes)
     try:
-        spawner = await start_spawner("reward function", config.reward, env, children, stack)
+        spawner = await start_spawner("reward function", references, env, children, stack, _SCRIPT)
         first = await spawner.spawn()
     except LoadError as error:
-        raise InputError(children.redact(f"env.reward: cannot load {config.reward}: {error}")) from None
+        raise InputError(children.redact(f"env.reward: cannot load {', '.join(references)}: {error}")) from None
     processes = ProcessPool(spawner, first, config.max_processes)
     stack.push_async_callback(processes.close)
-    return RewardPool(processes, config.reward_timeout_s, children.redact)
+    functions = [
+        LoadedFunction(index, part, **about)
+        for index, (part, about) in enumerate(zip(_part_names(config), first.about, strict=True))
+    ]
+    return RewardPool(processes, functions, suppliers or {}, config.reward_timeout_s, children.redact)
+
+
+def _part_names(config: EnvConfig) -> list[str | None]:
+    """Name each function of a list. Of two that have the same name, the second is `NAME_2`."""
+    if isinstance(config.reward, str):
+        return [None]
+    names: list[str | None] = []
+    uses: Counter[str] = Counter()
+    for reference in config.reward:
+        name = reference.rpartition(":")[2]
+        uses[name] += 1
+        names.append(name if uses[name] == 1 else f"{name}_{uses[name]}")
+    return names

@@ -1,15 +1,16 @@
-"""Runs a user's function in a new process for each connection. Usage: spawner.py FILE_OR_MODULE:FUNCTION SOCKET
+"""Runs a user's function in a new process for each connection. `reward_spawner.py` and `agent_spawner.py` start it.
 
 This process only forks, and never imports the user's code: sockets, threads and locks that an import makes would be
 shared by every fork. Each fork imports the code itself and calls it on its main thread, where alarms work.
 
-A fork first sends its pid, and then `{"files": ...}` once it has loaded the function, or `{"error": ...}`. After that
-each line is JSON with a call's `id`. The driver sends `arguments` or `cancel`. The fork answers with `result` or
-`error`, and before that with `waiting` if the call has left the event loop free for others. A `ping` gets
-a `pong`, once that loop is free.
+A fork first sends its pid, and then `{"files": ..., "about": ...}` once it has loaded the function, or
+`{"error": ...}`. After that each line is JSON with a call's `id`. The driver sends `arguments` or `cancel`. The fork
+answers with `result` or `error`, and before that with `waiting` if the call has left the event loop free for others. A
+`ping` gets a `pong`, once that loop is free.
 """
 
 import asyncio
+import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -23,7 +24,7 @@ import socketserver
 import sys
 import sysconfig
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ from typing import Any, Self
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _NEMO_RL = str(Path(__file__).parents[2]) + os.sep
-_PLUMBING = (__file__, str(Path(__file__).with_name("agent_spawner.py")), importlib.__file__, inspect.__file__)
+_PLUMBING = (str(Path(__file__).parent) + os.sep, "<frozen ", importlib.__file__, inspect.__file__)
 _MAX_THREADS = 4096  # for `asyncio.to_thread`, whose default of a few would make the calls queue
 
 
@@ -70,17 +71,25 @@ class Source:
         return pickle.load(file)
 
     def _execute(self, text: str) -> Any:
+        """Run the file as a module, once, however many of its functions are loaded."""
+        name = "nemo_rl_user_" + hashlib.sha256(ascii((self.location, text)).encode()).hexdigest()[:12]
+        if name in sys.modules:
+            return sys.modules[name]
         sys.path.insert(0, os.path.dirname(self.location))
-        spec = importlib.util.spec_from_file_location("nemo_rl_reward", self.location)
+        spec = importlib.util.spec_from_file_location(name, self.location)
         assert spec
         module = importlib.util.module_from_spec(spec)
         sys.modules[spec.name] = module
         remember_source(self.location, text)
-        exec(compile(text, self.location, "exec"), vars(module))
+        try:
+            exec(compile(text, self.location, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
         return module
 
 
-type Loader = Callable[[Source], Callable[..., Any]]
+type Loader = Callable[..., Callable[..., Any]]  # takes a `Source` for each reference
 
 
 def remember_source(filename: str, text: str) -> None:
@@ -91,11 +100,8 @@ def remember_source(filename: str, text: str) -> None:
 class CallServer:
     """Answers the driver's calls to a function, with one event loop for the life of the process."""
 
-    def __init__(
-        self, function: Callable[..., Any], name: str, loop: asyncio.AbstractEventLoop, link: socket.socket
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], loop: asyncio.AbstractEventLoop, link: socket.socket) -> None:
         self._function = function
-        self._name = name
         self._loop = loop
         self._reader, self._writer = loop.run_until_complete(asyncio.open_unix_connection(sock=link, limit=2**31))
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -118,13 +124,13 @@ class CallServer:
                 self._tasks[call_id] = self._loop.create_task(self._finish(call_id, value))
                 self._loop.call_soon(self._say_if_waiting, call_id)  # This runs after the task's first step.
             else:
-                self._send(call_id, as_reward(value, self._name))
+                self._send(call_id, {"result": as_plain(value)})
         except BaseException as error:  # Code that a model wrote may call `exit`.
             self._send(call_id, {"error": describe(error)})
 
     async def _finish(self, call_id: int, pending: Awaitable[Any]) -> None:
         try:
-            self._send(call_id, as_reward(await pending, self._name))
+            self._send(call_id, {"result": as_plain(await pending)})
         except BaseException as error:  # The answer to a cancellation shows the driver that the loop still runs.
             self._send(call_id, {"error": describe(error)})
         del self._tasks[call_id]
@@ -137,28 +143,45 @@ class CallServer:
         self._writer.write(as_line({"id": call_id, **message}))
 
 
-def load_reward(source: Source) -> Callable[..., Any]:
-    function = source.load()
-    require_signature(function, "text", "row")
-    return function
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Returns a function's parameters. A decorator's own count, unless it only passes them on."""
+    if inspect.isfunction(function):
+        own = inspect.signature(function, follow_wrapped=False)
+        kinds = {each.kind for each in own.parameters.values()}
+        if inspect.Parameter.VAR_POSITIONAL not in kinds and kinds != {inspect.Parameter.VAR_KEYWORD}:
+            return own
+    return inspect.signature(function)
 
 
-def require_signature(function: Callable[..., Any], *names: str) -> None:
-    """Raises `TypeError` unless the function can be called with one argument for each of `names`."""
-    # A decorator's own parameters count, unless it only passes them on.
-    signature = inspect.signature(function, follow_wrapped=False) if inspect.isfunction(function) else None
-    if signature is None or any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values()):
-        signature = inspect.signature(function)
+def require_signature(function: Callable[..., Any], *names: str, keywords: Sequence[str] = ()) -> None:
+    """Raises `TypeError` unless the function can be called with one argument for each of `names`, and `keywords`."""
+    signature = signature_of(function)
     try:
-        signature.bind(*names)
+        signature.bind(*names, **dict.fromkeys(keywords))
     except TypeError as error:
-        raise TypeError(f"it is called as ({', '.join(names)}), but its parameters are {signature}: {error}") from None
+        call = ", ".join([*names, *(f"{keyword}=..." for keyword in keywords)])
+        raise TypeError(f"it is called as ({call}), but its parameters are {signature}: {error}") from None
 
 
-def as_reward(value: Any, name: str) -> dict[str, Any]:
-    if isinstance(value, str) or not hasattr(value, "__float__"):
-        return {"error": f"{name} returned {value!r:.100}, not a number"}
-    return {"result": float(value)}
+def is_async(function: Callable[..., Any]) -> bool:
+    """Tells whether a function, the one that a partial wraps, or an object's call is `async def`."""
+    while isinstance(function, partial):
+        function = function.func
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def as_plain(value: Any) -> Any:
+    """Converts what a function returned to what JSON can hold. The driver decides whether that is a reward."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(name): as_plain(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_plain(entry) for entry in value]
+    if hasattr(value, "__float__"):
+        with suppress(TypeError, ValueError, RuntimeError):  # An array may hold several numbers.
+            return float(value)
+    return as_plain(value.tolist()) if hasattr(value, "tolist") else repr(value)
 
 
 def describe(error: BaseException) -> str:
@@ -186,7 +209,7 @@ def place(frame: traceback.FrameSummary) -> str:
 
 def is_plumbing(filename: str) -> bool:
     """Tells whether a frame only loads or calls the user's code."""
-    return filename in _PLUMBING or filename.startswith("<frozen ")
+    return filename.startswith(_PLUMBING)
 
 
 def is_users(frame: traceback.FrameSummary) -> bool:
@@ -198,12 +221,13 @@ def is_installed(filename: str) -> bool:
     return filename.startswith(_STANDARD_LIBRARY) or "site-packages" in filename or "dist-packages" in filename
 
 
-def imported_files(source: Source) -> dict[str, int]:
-    """Returns when each of the user's imported files was last changed, but for the one that was read only once."""
+def imported_files(sources: Sequence[Source]) -> dict[str, int]:
+    """Returns when each of the user's imported files was last changed, but for those that were read only once."""
+    read_once = {source.location for source in sources}
     files = {}
     for module in list(sys.modules.values()):
         path = inspect.getattr_static(module, "__file__", None)  # Asking a lazy module would import it.
-        if isinstance(path, str) and path not in (source.location, __file__) and not is_installed(path):
+        if isinstance(path, str) and path not in read_once and not (is_installed(path) or is_plumbing(path)):
             with suppress(OSError):
                 files[path] = os.stat(path).st_mtime_ns
     return files
@@ -213,20 +237,20 @@ def as_line(message: Any) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
-def run_fork(source: Source, load: Loader, name: str, link: socket.socket) -> None:
+def run_fork(sources: Sequence[Source], load: Loader, link: socket.socket) -> None:
     link.sendall(as_line(os.getpid()))
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)  # A client that is made at import may bind itself to the loop.
     try:
-        function = load(source)
+        function = load(*sources)
     except BaseException as error:  # A script's own argparse would exit.
         link.sendall(as_line({"error": describe(error)}))
         return
-    link.sendall(as_line({"files": imported_files(source)}))
+    link.sendall(as_line({"files": imported_files(sources), "about": getattr(function, "about", None)}))
     if loop.is_closed():  # The import has run it and closed it.
         loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
-    CallServer(function, name, loop, link).serve()
+    CallServer(function, loop, link).serve()
 
 
 class ForkingServer(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
@@ -244,16 +268,12 @@ class ForkingServer(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
             self._run(request)
 
 
-def main(reference: str, address: str, load: Loader, name: str) -> None:
+def main(references: Sequence[str], address: str, load: Loader) -> None:
     try:
-        source = Source.read(reference)
+        sources = [Source.read(reference) for reference in references]
     except OSError as error:
         print("@nemo-rl", json.dumps(str(error)))
         return
-    with ForkingServer(address, partial(run_fork, source, load, name)) as server:
+    with ForkingServer(address, partial(run_fork, sources, load)) as server:
         print("@nemo-rl null")
         server.serve_forever()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], load=load_reward, name="the reward function")

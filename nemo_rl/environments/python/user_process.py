@@ -18,7 +18,6 @@ from nemo_rl.placement.nodes import count_cores
 from nemo_rl.processes.children import Child, Children, scratch_folder
 from nemo_rl.types import Json
 
-_SPAWNER_SCRIPT = Path(__file__).with_name("spawner.py")
 _LOAD_TIMEOUT_S = 600
 _CANCEL_TIMEOUT_S = 1  # A process that takes longer to cancel a call is blocked.
 
@@ -45,6 +44,7 @@ class Loaded:
     writer: asyncio.StreamWriter
     seconds: float  # that the import took
     files: Mapping[str, int]  # the user's modules, and when each was last changed
+    about: Any  # what the loaded function says of itself
 
     @property
     def private_bytes(self) -> int:
@@ -80,7 +80,8 @@ class Spawner:
         except TimeoutError:
             report = {"error": f"it was not imported within {_LOAD_TIMEOUT_S} s"}
         if handle and "files" in report:
-            return Loaded(handle, self.child.reaper, reader, writer, time.monotonic() - started, report["files"])
+            seconds = time.monotonic() - started
+            return Loaded(handle, self.child.reaper, reader, writer, seconds, report["files"], report["about"])
         writer.close()
         if handle:
             kill_tree(handle)
@@ -89,16 +90,16 @@ class Spawner:
 
 async def start_spawner(
     name: str,
-    reference: str,
+    references: Sequence[str],
     env: Mapping[str, str],
     children: Children,
     stack: AsyncExitStack,
-    script: Path = _SPAWNER_SCRIPT,
+    script: Path,
 ) -> Spawner:
-    """Starts the spawner of the function at `reference`. Closing `stack` ends it, with all that it has spawned."""
+    """Starts the spawner of the functions at `references`. Closing `stack` ends it, with all it has spawned."""
     scratch = scratch_folder()
     address = scratch / "spawner"
-    command = (sys.executable, "-P", script, reference, address)
+    command = (sys.executable, "-P", script, *references, address)
     child = await children.start(name, command, env, scratch=scratch, echo=True)
     stack.push_async_callback(child.stop)
     problem = await child.message(_LOAD_TIMEOUT_S, f"did not start within {_LOAD_TIMEOUT_S} s")

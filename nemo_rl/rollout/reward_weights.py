@@ -1,0 +1,54 @@
+"""Applies `env.reward_weights`, and reports a weight that does nothing."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nemo_rl.types import Outcome
+
+log = logging.getLogger(__name__)
+
+
+class RewardWeights:
+    """Weights the parts of each reward. Their names are known only once rewards arrive, so it keeps those it sees."""
+
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self._weights = weights
+        self._num_rewards = 0
+        self._summed: set[str] = set()  # the parts that have been in a sum, and their functions
+        self._logged: set[str] = set()
+        self._has_reported = False
+
+    def of(self, outcome: Outcome) -> dict[str, float]:
+        """Return the weight of each part that is summed. A function's weight applies to all the parts that it gives."""
+        return {
+            part: math.prod(self._weights.get(name, 1.0) for name in {part, function})
+            for part, function in outcome.summed.items()
+        }
+
+    def apply(self, outcome: Outcome) -> Outcome:
+        self._num_rewards += 1
+        self._summed.update(outcome.summed, outcome.summed.values())
+        self._logged.update(outcome.rewards)
+        if not (self._weights and outcome.summed):
+            return outcome
+        return replace(outcome, reward=sum(weight * outcome.rewards[part] for part, weight in self.of(outcome).items()))
+
+    def describe_unused(self) -> str | None:
+        """Say which weights have had no effect on any reward so far."""
+        unused = [name for name in self._weights if name not in self._summed]
+        if not (unused and self._num_rewards):
+            return None
+        text = f"env.reward_weights: none of {self._num_rewards} rewards had a part called {' or '.join(unused)}"
+        text += f". Their parts are: {', '.join(sorted(self._summed))}" if self._summed else ". They have no parts"
+        if logged := [name for name in unused if name in self._logged]:
+            text += f". {', '.join(logged)}: only logged, since the reward is given beside it and is not the sum"
+        return text
+
+    def report_unused(self, after: int = 0) -> None:
+        """Warn of those weights, once, if `after` rewards have arrived."""
+        if not self._has_reported and self._num_rewards >= after:
+            self._has_reported = True
+            if text := self.describe_unused():
+                log.warning("%s.", text)
