@@ -37,6 +37,7 @@ from nemo_rl.gateway.endpoint import open_endpoint
 from nemo_rl.gateway.server import Gateway
 from nemo_rl.grpo import grpo
 from nemo_rl.job import Job
+from nemo_rl.placement.advice import log_plan
 from nemo_rl.placement.plan import make_plan
 from nemo_rl.protocols import Engine, Environment
 from nemo_rl.resume import (
@@ -79,11 +80,11 @@ class DriverModel:
     chat_format: ChatFormat
 
 
-def load_model_info(config: PolicyConfig) -> DriverModel:
+def load_model_info(config: PolicyConfig, needs_weights: bool = True) -> DriverModel:
     """Fetch the model, and read its config, tokenizer and chat template. This blocks for seconds."""
     from nemo_rl.models.files import ModelFiles  # It imports torch, which must not hold up the rest of the start.
 
-    files = ModelFiles(config)
+    files = ModelFiles(config, needs_weights)
     require_engine_support(config, files.info)
     return DriverModel(files, ChatFormat(files.tokenizer, files.info, config))
 
@@ -255,6 +256,7 @@ class Run(Job):
         )
         require_playable(model.chat_format, [self._prompts, self._validation])
         plan = make_plan(self.config, model.files.info, cluster.nodes)
+        log_plan(self.config, plan)
         workers = await start_workers(cluster, plan, checkpoints.latest)
         return StartedModel(model, workers.engine, workers)
 

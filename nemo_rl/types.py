@@ -333,6 +333,8 @@ class PolicySpec:
     world_size: int = 1
     memory_bytes: int | None = None  # a cap on its GPU memory
     address: str = "127.0.0.1"  # of its node
+    stays_on_gpu: bool = False  # while the engines have their turn, it gives up only its gradients
+    saves_in_background: bool = True  # False if its host has no room for a snapshot
 
     @property
     def compiled(self) -> bool:

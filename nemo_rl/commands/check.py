@@ -11,10 +11,12 @@ from nemo_rl.commands.architecture import check_architecture
 from nemo_rl.commands.finding import Finding
 from nemo_rl.commands.fixed_reply import REPLY, FixedReplyEngine
 from nemo_rl.commands.golds import GoldCount, count_unrewarded_golds, function_for_golds, is_shipped
+from nemo_rl.commands.memory import check_memory
 from nemo_rl.commands.prefetch import missing_offline
 from nemo_rl.concurrency import in_thread
-from nemo_rl.config.schema import ClusterConfig, Config, PolicyConfig
+from nemo_rl.config.schema import Config, PolicyConfig
 from nemo_rl.config.secrets import Redactor
+from nemo_rl.data.hub import hub_model
 from nemo_rl.data.prompts import Prompts, load_prompts
 from nemo_rl.environments.gym.data import locate_data
 from nemo_rl.environments.python.environment import as_chat
@@ -24,16 +26,11 @@ from nemo_rl.gateway.chat_format import ChatFormat
 from nemo_rl.gateway.description import describe_format
 from nemo_rl.gateway.requests import InvalidRequestError, read_request
 from nemo_rl.job import Job
-from nemo_rl.placement.memory import GIB
-from nemo_rl.placement.nodes import Gpu, Node, count_gpus
-from nemo_rl.placement.plan import make_plan
 from nemo_rl.run import DriverModel, StartedModel, load_model_info, require_back_ends, start_rollouts
 from nemo_rl.types import ModelInfo
 
 _MEASURED_ROWS = 5000
 _NAMED_ROWS = 3
-_ASSUMED_GPU_GIB = 79  # an H100's
-_ASSUMED_CORES_PER_GPU = 16
 
 
 def check(config: Config, redact: Redactor) -> int:
@@ -54,14 +51,15 @@ class _Check(Job):
         self._say("config", Finding("valid"))
         self._say("offline", _describe_missing(await missing_offline(config, self.children)))
         self._say("architecture", await in_thread(lambda: check_architecture(config.policy, download=True)))
-        if self.has_problem:  # The rest would first download the weights.
+        if self.has_problem:
             return
+        for topic, finding in (await in_thread(check_memory, config)).items():
+            self._say(topic, finding)
         located = await in_thread(locate_data, config, self.redact)
         train, validation = await in_thread(load_prompts, located, config.env)
         data = {"training": train, "validation": validation} if validation else {"training": train}
-        model = await in_thread(load_model_info, config.policy)
-        info = model.files.info
-        self._say("model", Finding(f"{info.family}, {info.num_parameters / 1e6:,.0f}M parameters"))
+        model = await in_thread(lambda: load_model_info(config.policy, needs_weights=False))
+        self._say("model", _describe_model(model.files.info, config.policy))
 
         context = config.policy.max_total_sequence_length
         uses_gym = config.env.name == "nemo_gym"
@@ -72,7 +70,6 @@ class _Check(Job):
                 self._say(f"{name} data", _measure_prompts(prompts, model.chat_format, context, uses_gym))
         self._say("chat template", Finding(describe_format(model.chat_format)))
         self._say("back ends", _find_back_ends(config.policy))
-        self._say("GPU memory", _estimate_memory(config, info))
         self._say("environment", await self._play_first_row(train, validation, model))
         if config.env.is_one_reply:
             await self._try_golds(data)
@@ -117,6 +114,13 @@ class _Check(Job):
                 count = await count_unrewarded_golds(prompts, rewards, shipped)
                 if count.tried:
                     self._say(f"{name} answers", _describe_golds(count, len(prompts), shipped))
+
+
+def _describe_model(info: ModelInfo, policy: PolicyConfig) -> Finding:
+    text = f"{info.family}, {info.num_parameters / 1e6:,.0f}M parameters"
+    if info.fingerprint or hub_model(policy.model_name):
+        return Finding(text)
+    return Finding(f"{text}, but {info.path} has no safetensors weights, which a run needs", "warning")
 
 
 def _describe_missing(missing: list[str]) -> Finding:
@@ -172,37 +176,3 @@ def _find_back_ends(policy: PolicyConfig) -> Finding:
     except InputError as error:
         return Finding(str(error), "PROBLEM")
     return Finding(f"{policy.backend} and {policy.generation.backend} are installed")
-
-
-def _estimate_memory(config: Config, model: ModelInfo) -> Finding:
-    """Plan the run on the GPUs that the config describes, since the machine that checks seldom trains."""
-    size = int((config.cluster.gpu_memory_gib or _ASSUMED_GPU_GIB) * GIB)
-    count = _gpus_per_node(config.cluster, config.policy)
-    gpu = Gpu("", size, max(size, _ASSUMED_GPU_GIB * GIB))
-    node = Node(_ASSUMED_CORES_PER_GPU * max(count, 1), (gpu,) * count)
-    try:
-        plan = make_plan(config, model, [node] * config.cluster.num_nodes)
-    except InputError as error:
-        return Finding(str(error), "PROBLEM")
-    if not count:
-        return Finding("none; this trains on the CPU")
-    text = (
-        f"about {plan.peak_bytes / GIB:.0f} of {size / GIB:.0f} GiB a GPU: "
-        f"{plan.trainer_bytes / GIB:.0f} for the trainer "
-        f"({len(plan.ranks)} ranks, micro-batches of {plan.micro_batch_tokens} tokens) and "
-        f"{plan.engine_bytes / GIB:.0f} for engines ({len(plan.replicas)} replicas)"
-        f"{', taking turns' if plan.offload else ''}"
-    )
-    if plan.peak_bytes > size:
-        return Finding(f"{text}. Use more GPUs, LoRA, or policy.megatron_cfg.activation_checkpointing", "PROBLEM")
-    return Finding(text)
-
-
-def _gpus_per_node(cluster: ClusterConfig, policy: PolicyConfig) -> int:
-    """Take the config's number, or else this machine's, or else as many as a back end for GPUs would need."""
-    if cluster.gpus_per_node is not None:
-        return cluster.gpus_per_node
-    if visible := count_gpus():
-        return visible
-    needs_gpus = policy.backend == "megatron" or policy.generation.backend == "vllm"
-    return (policy.num_workers or 1) if needs_gpus else 0

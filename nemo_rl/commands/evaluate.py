@@ -87,7 +87,7 @@ class _Evaluation(Job):
             reserve_cluster(self.config.cluster, self.config.policy, self.children, cleanup),
         )
         require_playable(model.chat_format, [prompts])
-        replicas = await start_engines(cluster, make_plan(self.config, model.files.info, cluster.nodes))
+        replicas = await start_engines(cluster, make_plan(self.config, model.files.info, cluster.nodes, trains=False))
         return StartedModel(model, engine=replicas, workers=replicas)
 
 

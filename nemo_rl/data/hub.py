@@ -57,9 +57,10 @@ class HubFiles:
         return Path(folder)
 
 
-def hub_model(name: str) -> HubFiles | None:
+def hub_model(name: str, weights: bool = True) -> HubFiles | None:
     """Say which files of the Hub a model needs, or None if `name` is a local folder."""
-    return _unless_folder(HubFiles("policy.model_name", name, name, (*_BESIDE_WEIGHTS, "*.safetensors")))
+    patterns = (*_BESIDE_WEIGHTS, "*.safetensors") if weights else _BESIDE_WEIGHTS
+    return _unless_folder(HubFiles("policy.model_name", name, name, patterns))
 
 
 def hub_tokenizer(name: str) -> HubFiles | None:

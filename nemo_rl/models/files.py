@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import transformers
@@ -15,6 +16,7 @@ from nemo_rl.errors import InputError
 from nemo_rl.models.family import HfConfig
 from nemo_rl.models.hf_config import read_config, read_overridden_config
 from nemo_rl.models.info import describe
+from nemo_rl.types import ModelInfo
 
 log = logging.getLogger(__name__)
 transformers.logging.disable_progress_bar()
@@ -23,9 +25,9 @@ _COPIED = ("*.py", "*processor_config.json")  # the code that comes with a model
 
 
 class ModelFiles:
-    def __init__(self, policy: PolicyConfig) -> None:
+    def __init__(self, policy: PolicyConfig, needs_weights: bool = True) -> None:
         """Fetch the model if it is on the Hub, and read everything but its weights."""
-        self._path = _fetch(policy.model_name, hub_model)
+        self._path = _fetch(policy.model_name, partial(hub_model, weights=needs_weights))
         # From a folder, since by its name transformers would ask the Hub about each file.
         tokenizer_path = _fetch(policy.tokenizer.name, hub_tokenizer) if policy.tokenizer.name else self._path
         try:
@@ -36,6 +38,8 @@ class ModelFiles:
             self.info = describe(self._path, tokenizer_path, self._config, stops, policy)
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"policy.model_name: cannot load {policy.model_name}: {error}") from None
+        if needs_weights and not self.info.fingerprint:
+            raise InputError(f"policy.model_name: {self._path} has no safetensors weights")
         if self.info.plain_reason:
             log.warning("Sequences take the plain layout, which is slower: %s.", self.info.plain_reason)
         if self._config.to_dict() != read_overridden_config(self._path, policy).to_dict():
@@ -54,6 +58,17 @@ class ModelFiles:
         self._config.save_pretrained(folder)
         self._generation.to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)
+
+
+def read_shape(policy: PolicyConfig, key: str = "policy.model_name") -> ModelInfo:
+    """Describe a model from its config alone, which is all that a plan needs. `key` names it, for errors."""
+    try:
+        path = _fetch(policy.model_name, partial(hub_model, weights=False))
+        return describe(path, path, read_config(path, policy), set(), policy)
+    except InputError as error:
+        raise InputError(str(error).replace("policy.model_name", key)) from None
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"{key}: cannot load {policy.model_name}: {error}") from None
 
 
 def _fetch(name: str, on_hub: Callable[[str], HubFiles | None]) -> Path:

@@ -148,10 +148,13 @@ def _active_width(text: HfConfig) -> int:
 
 
 def _fingerprint(path: Path) -> str:
-    """Hash evenly spaced samples of the weight files, which is quick at any size. Checkpoints store the result."""
+    """Hash evenly spaced samples of the weight files, which is quick at any size. Checkpoints store the result.
+
+    A folder without weights has an empty fingerprint.
+    """
     files = sorted(path.glob("*.safetensors")) or sorted(path.glob("pytorch_model*.bin"))
     if not files:
-        raise InputError(f"policy.model_name: {path} has no safetensors weights")
+        return ""
     digest = hashlib.sha256()
     for file in files:
         size = file.stat().st_size

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from nemo_rl.config.schema import MegatronConfig, PolicyConfig
@@ -13,6 +13,12 @@ from nemo_rl.errors import InputError
 from nemo_rl.types import ModelInfo
 
 _VLLM_VOCABULARY_STEP = 64  # vLLM pads the vocabulary to a multiple of this, whatever its tensor-parallel size.
+
+type Changes = dict[str, int | bool]  # other values for some keys
+
+
+class LayoutError(InputError):
+    """A parallel layout does not divide the model, or its GPUs."""
 
 
 class _MegatronSizes(NamedTuple):
@@ -36,7 +42,7 @@ class _VllmSizes(NamedTuple):
 class _Refusal:
     section: str
     faults: Sequence[str]
-    remedy: dict[str, int | bool]  # other values for some of the section's keys
+    remedy: Changes
     other_way: str = ""
 
 
@@ -48,6 +54,53 @@ def require_layouts(policy: PolicyConfig, model: ModelInfo | None, ranks: int, e
     found = [_check_trainer(policy.megatron_cfg, model, ranks)]
     if engine_gpus:
         found.append(_check_engine(policy.generation.vllm_cfg, model, engine_gpus))
+    _refuse(found)
+
+
+def require_judge_layout(config: VllmConfig, judge: ModelInfo, gpus: Sequence[int]) -> None:
+    """Refuse likewise a judge's layout on the GPUs that generate."""
+    _refuse([_check_engine(config, judge, gpus, section="judge.vllm_cfg")])
+
+
+def working_layouts(policy: PolicyConfig, model: ModelInfo, ranks: int, engine_gpus: Sequence[int]) -> list[Changes]:
+    """List the changes to `policy` that give a layout that can work, the nearest first."""
+    parallel = policy.megatron_cfg
+    vllm = policy.generation.vllm_cfg
+    trainer = _MegatronSizes(*(getattr(parallel, key) for key in _MegatronSizes._fields))
+    engine = _VllmSizes(vllm.tensor_parallel_size, vllm.pipeline_parallel_size)
+    trainers = [trainer]
+    if policy.backend == "megatron":
+        sensible = (sizes for sizes in _trainer_layouts(ranks) if _is_sensible(sizes, trainer, max(engine_gpus)))
+        trainers = [sizes for sizes in sensible if not any(_trainer_faults(sizes, model, ranks))]
+    engines = [engine]
+    if policy.generation.backend == "vllm":
+        stages = range(1, engine.pipeline_parallel_size + 1)
+        sizes = [_VllmSizes(tp, pp) for tp in _divisors(min(engine_gpus)) for pp in stages]
+        engines = [each for each in sizes if not any(_engine_faults(each, vllm.splits_experts, model, engine_gpus))]
+
+    def distance(pair: tuple[_MegatronSizes, _VllmSizes]) -> tuple[Fraction | int, ...]:
+        tp, cp, pp, _, etp = pair[0]  # Of two that are as near, the one that sends less comes first.
+        return _factor(trainer, pair[0]) * _factor(engine, pair[1]), etp, cp, tp, pp
+
+    layouts = []
+    for trains, generates in sorted(product(trainers, engines), key=distance):
+        changes = _changes(trainer, trains, "megatron_cfg.") | _changes(engine, generates, "generation.vllm_cfg.")
+        if trains.tensor_model_parallel_size > trainer.tensor_model_parallel_size and not parallel.sequence_parallel:
+            changes["megatron_cfg.sequence_parallel"] = True
+        if vllm.expert_parallel_size not in (1, generates.tensor_parallel_size):
+            changes["generation.vllm_cfg.expert_parallel_size"] = generates.tensor_parallel_size
+        layouts.append(changes)
+    return layouts
+
+
+def _is_sensible(sizes: _MegatronSizes, asked: _MegatronSizes, gpus_per_node: int) -> bool:
+    """Tensor parallelism sends too much to leave a node, and experts are sliced as the rest is, or as was asked."""
+    tp = sizes.tensor_model_parallel_size
+    slices = (1, tp, asked.expert_tensor_parallel_size)
+    return tp <= max(gpus_per_node, asked.tensor_model_parallel_size) and sizes.expert_tensor_parallel_size in slices
+
+
+def _refuse(found: Sequence[_Refusal | None]) -> None:
     if refusals := [refusal for refusal in found if refusal]:
         lines = [f"{refusal.section}: {'; '.join(refusal.faults)}." for refusal in refusals]
         overrides = [
@@ -57,7 +110,7 @@ def require_layouts(policy: PolicyConfig, model: ModelInfo | None, ranks: int, e
         ]
         lines.append(f"The nearest layout that works: {' '.join(overrides)}")
         lines += [refusal.other_way for refusal in refusals if refusal.other_way]
-        raise InputError("\n".join(lines))
+        raise LayoutError("\n".join(lines))
 
 
 def data_parallel_size(config: MegatronConfig, ranks: int) -> int:
@@ -118,11 +171,13 @@ def _trainer_faults(sizes: _MegatronSizes, model: ModelInfo | None, ranks: int) 
         yield f"pipeline_model_parallel_size is {pp}, but the model has only {model.num_layers} layers"
 
 
-def _check_engine(config: VllmConfig, model: ModelInfo | None, gpus: Sequence[int]) -> _Refusal | None:
+def _check_engine(
+    config: VllmConfig, model: ModelInfo | None, gpus: Sequence[int], section: str = "policy.generation.vllm_cfg"
+) -> _Refusal | None:
     asked = _VllmSizes(config.tensor_parallel_size, config.pipeline_parallel_size)
     whole_experts = config.splits_experts
     faults = []
-    switches: dict[str, int | bool] = {}
+    switches: Changes = {}
     if whole_experts and model and not model.has_experts:
         faults.append("expert parallelism is on, but the model has no experts")
         whole_experts = False
@@ -140,7 +195,7 @@ def _check_engine(config: VllmConfig, model: ModelInfo | None, gpus: Sequence[in
         size = remedy.get("tensor_parallel_size", asked.tensor_parallel_size) if whole_experts else 1
         if size != config.expert_parallel_size:
             remedy["expert_parallel_size"] = size
-    return _Refusal("policy.generation.vllm_cfg", faults, remedy)
+    return _Refusal(section, faults, remedy)
 
 
 def _engine_faults(
@@ -149,8 +204,8 @@ def _engine_faults(
     tp, pp = sizes
     key = "tensor_parallel_size"
     for count in sorted(set(gpus)):
-        product = key if pp == 1 else f"{key} x pipeline_parallel_size"
-        yield from _must_divide(product, tp * pp, {"{} GPUs that generate on a node": count})
+        name = key if pp == 1 else f"{key} x pipeline_parallel_size"
+        yield from _must_divide(name, tp * pp, {"{} GPUs that generate on a node": count})
     if model is None:
         return
 
@@ -198,17 +253,22 @@ def _must_divide_or_repeat(name: str, size: int, counts: dict[str, int]) -> Iter
         yield f"{name} is {size}, and must be a divisor or a multiple of the {' and the '.join(left)}"
 
 
-def _changes_to_nearest[S: (_MegatronSizes, _VllmSizes)](asked: S, layouts: Iterable[S]) -> dict[str, int | bool]:
+def _changes_to_nearest[S: (_MegatronSizes, _VllmSizes)](asked: S, layouts: Iterable[S]) -> Changes:
     """Find the layout whose sizes differ by the least factor in all, and return those that differ."""
 
     def distance(sizes: S) -> tuple[Fraction | int, int, int, S]:
-        changed = [(old, new) for old, new in zip(asked, sizes, strict=True) if old != new]
-        factor = math.prod(Fraction(max(pair), min(pair)) for pair in changed)
         # Of two that are as near, the one with less context parallelism has fewer weights on a rank.
-        return factor, len(changed), getattr(sizes, "context_parallel_size", 0), sizes
+        return _factor(asked, sizes), len(_changes(asked, sizes)), getattr(sizes, "context_parallel_size", 0), sizes
 
-    nearest = min(layouts, key=distance)
-    return {key: new for key, old, new in zip(asked._fields, asked, nearest, strict=True) if old != new}
+    return _changes(asked, min(layouts, key=distance))
+
+
+def _factor(asked: tuple[int, ...], sizes: tuple[int, ...]) -> Fraction | int:
+    return math.prod(Fraction(max(pair), min(pair)) for pair in zip(asked, sizes, strict=True))
+
+
+def _changes[S: (_MegatronSizes, _VllmSizes)](asked: S, sizes: S, prefix: str = "") -> Changes:
+    return {prefix + key: new for key, old, new in zip(asked._fields, asked, sizes, strict=True) if old != new}
 
 
 def _divisors(number: int) -> list[int]:

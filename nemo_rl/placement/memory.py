@@ -1,185 +1,223 @@
-"""Estimates of one GPU's memory, in bytes. docs/speed.md compares them with measurements."""
+"""Estimates of what a training rank and an engine need, in bytes. docs/speed.md compares them with measurements."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from itertools import pairwise
 
-from nemo_rl.config.schema import GrpoConfig, PolicyConfig
-from nemo_rl.placement.activations import Blocks, token_bytes_on_a_rank
-from nemo_rl.types import ModelInfo
+from nemo_rl.config.schema import Config, PolicyConfig
+from nemo_rl.placement.activations import token_bytes_on_a_rank
+from nemo_rl.placement.census import Census, Part
+from nemo_rl.placement.layouts import vllm_stages
 
 GIB = 2**30
-_FEWEST_TOKENS = 1024  # in a micro-batch
+MOST_SEQUENCES = 1024  # that one engine runs at once
+FEWEST_TOKENS = 1024  # in a micro-batch
 _FEWEST_TOKENS_IN_SYNC = 4096  # Sync would rather take turns than train on tiny micro-batches. Async cannot take turns.
-_MOST_TOKENS = 65536
-_TRAINER_EXTRA = 3 * GIB  # CUDA's context, the head's chunk and the weight bucket
-_ENGINE_EXTRA = 3 * GIB  # context, graphs and activations
-_USABLE_SHARE = 0.95
+_TRAINER_CONTEXT = 1.25 * GIB  # CUDA's, with its libraries' kernels
+_COLLECTIVES = 2 * GIB  # an allowance for NCCL's buffers, in a process that is one of several ranks
+_HEAD_CHUNK = 1 * GIB  # its logits and their gradient
+_OPTIMIZER_PIECES = 0.625 * GIB  # of an offloaded optimizer, on their way through the GPU
+_BUCKET_ELEMENTS = 2 * 2**28  # both of them, as in weights/transport.py
+_ENGINE_CONTEXT = 1.5 * GIB  # CUDA's, and the graphs
+_PREFILL_TOKENS = 16384  # in one pass of an engine
+_SAMPLING_BYTES = 16  # for each logit
 _CONVOLUTION_STATE = 8  # an allowance, for each channel of a recurrent layer, for its last few inputs
-
-type _Count = Callable[[tuple[int, ...]], int]  # of parameters, from a tensor's shape
 
 
 @dataclass(frozen=True)
 class TrainerMemory:
-    """What one training rank needs."""
+    """What one training rank needs of its GPU, and of the host. The defaults are those of no trainer at all."""
 
-    at_rest: int
-    in_update: int  # more, whatever the size of a micro-batch
-    per_token: int  # of a micro-batch
-    fewest_tokens: int  # that a micro-batch should have room for
-    useful_tokens: int  # beyond which a micro-batch is no faster
-    step_tokens: int  # the most that a whole step can have
-
-    def peak(self, micro_batch_tokens: int) -> int:
-        return self.at_rest + self.in_update + min(micro_batch_tokens, self.step_tokens) * self.per_token
+    fixed: int = 0  # CUDA's context and the weight bucket, which never leave the GPU
+    state: int = 0  # the weights, and what the optimizer has on the GPU
+    gradients: int = 0  # with whatever else an update adds, however small its micro-batches
+    per_token: int = 1  # of a micro-batch
+    longest_tokens: int = 0  # that a micro-batch may have to take, since a sequence is never cut
+    fewest_tokens: int = 0  # that a micro-batch should have room for
+    useful_tokens: int = 0  # beyond which a micro-batch is no faster
+    step_tokens: int = 0  # the most that a whole step can have
+    on_host: int = 0  # an offloaded optimizer
+    snapshot: int = 0  # on the host, while a checkpoint is written
 
     @property
-    def least(self) -> int:
-        return self.peak(self.fewest_tokens)
+    def at_rest(self) -> int:
+        return self.fixed + self.state
+
+    def peak(self, micro_batch_tokens: int) -> int:
+        tokens = min(max(micro_batch_tokens, self.longest_tokens), self.step_tokens)
+        return self.at_rest + self.gradients + tokens * self.per_token
 
 
 @dataclass(frozen=True)
 class EngineMemory:
-    """What the engine replicas on one GPU need."""
+    """What an engine replica needs of each of its GPUs."""
 
-    loaded: int  # each replica, without its KV cache
-    least_cache: int  # each replica
-    wanted_cache: int  # all together, for every rollout in flight
+    weights: int
+    asleep: int  # what never leaves the GPU
+    working: int  # activations and logits
+    least_cache: int
+    wanted_cache: int  # all replicas on a GPU together, for every rollout in flight
     per_sequence: int  # of the cache, whatever the sequence's length; 0 without recurrent layers
+    sleeping_copy: int  # on the host
+
+    @property
+    def loaded(self) -> int:
+        """All but the KV cache."""
+        return self.weights + self.asleep + self.working
+
+    def sequences(self, wanted: int, cache: int) -> int:
+        """Limit the sequences that run at once. vLLM does not start without a recurrent state for each of them."""
+        return min(wanted, cache // self.per_sequence) if self.per_sequence else wanted
+
+    def share(self, cache: int, gpu_bytes: int) -> float:
+        """Return vLLM's `gpu_memory_utilization`.
+
+        Given a cache's size, vLLM only checks that this share is free. By then it has its own context, which therefore
+        is left out.
+        """
+        return min((self.weights + cache) / gpu_bytes, 1.0)
 
 
 @dataclass(frozen=True)
-class GpuMemory:
-    """Divides one GPU between a training rank and engine replicas."""
+class _State:
+    """The bytes on a rank that follow from the number of parameters."""
 
-    budget: int
-    trainer: TrainerMemory
-    engine: EngineMemory
-
-    def fits(self, replicas: int) -> bool:
-        """Say whether the trainer and so many replicas can stay in memory together."""
-        engines = replicas * (self.engine.loaded + self.engine.least_cache)
-        more_cache = min(self.engine.wanted_cache, self.budget // 8)
-        return self.trainer.least + engines + more_cache <= self.budget
-
-    def cache_bytes(self, replicas: int, shared: bool, engines_bytes: float | None) -> int:
-        """Size each replica's KV cache. `engines_bytes` is what the user gives all replicas together, if anything."""
-        loaded = replicas * self.engine.loaded
-        if engines_bytes:
-            caches = int(min(engines_bytes, self._usable)) - loaded
-        elif shared:
-            caches = min(self.engine.wanted_cache, (self._usable - loaded - self.trainer.least) * 2 // 3)
-        else:
-            caches = min(self.engine.wanted_cache, self._usable - loaded - GIB)
-        return max(caches // replicas, self.engine.least_cache, GIB // 4)
-
-    def micro_batch_tokens(self, taken: int) -> int:
-        """Size a micro-batch for a GPU of which engines keep `taken` bytes during training."""
-        room = self._usable - self.trainer.at_rest - self.trainer.in_update - taken
-        tokens = min(room // self.trainer.per_token, self.trainer.useful_tokens)
-        return min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
-
-    @property
-    def _usable(self) -> int:
-        return int(self.budget * _USABLE_SHARE)
+    weights: float
+    optimizer: float  # what offloading moves to the host
+    gradients: float
 
 
-def trainer_memory(
-    policy: PolicyConfig, grpo: GrpoConfig, model: ModelInfo, *, has_reference: bool, ranks: int
-) -> TrainerMemory:
-    state_bytes = _megatron_state_bytes if policy.backend == "megatron" else _torch_state_bytes
-    lasting, in_update = state_bytes(policy, model, has_reference, ranks)
+def trainer_memory(config: Config, census: Census, ranks: int) -> TrainerMemory:
+    policy = config.policy
+    grpo = config.grpo
+    has_reference = config.loss_fn.reference_policy_kl_penalty > 0
+    state = (_megatron_state if policy.backend == "megatron" else _torch_state)(policy, census, has_reference, ranks)
+    on_host = state.optimizer if policy.optimizer_cpu_offload else 0
     context = policy.max_total_sequence_length
-    fewest_tokens = max(context, _FEWEST_TOKENS if grpo.lag else _FEWEST_TOKENS_IN_SYNC)
-    group_tokens = context + (grpo.num_generations_per_prompt - 1) * policy.max_new_tokens
-    per_token = token_bytes_on_a_rank(model, _width(policy), policy.megatron_cfg)
+    asked_tokens = policy.sequence_packing.train_mb_tokens
+    group_size = grpo.num_generations_per_prompt
+    is_a_tree = config.env.is_one_reply and not census.model.plain_reason
+    reply_tokens = min(policy.max_new_tokens, context) if is_a_tree else context
+    per_token = token_bytes_on_a_rank(census, _width(policy), policy, group_size)
     # A micro-batch gains from its size until the GPU's work hides Python's, which is late for a small model.
-    useful_bytes = (40 if model.num_parameters < 2e9 else 24) * GIB
+    useful_bytes = (40 if census.size < 2e9 else 24) * GIB
     return TrainerMemory(
-        at_rest=lasting + _TRAINER_EXTRA,
-        in_update=in_update,
+        fixed=int(_TRAINER_CONTEXT + _COLLECTIVES * (ranks > 1) + _bucket_bytes(policy, census)),
+        state=int(state.weights + state.optimizer - on_host),
+        gradients=int(state.gradients + _HEAD_CHUNK + _OPTIMIZER_PIECES * bool(on_host)),
         per_token=per_token,
-        fewest_tokens=policy.sequence_packing.train_mb_tokens or fewest_tokens,
+        longest_tokens=max(asked_tokens or 0, context),
+        fewest_tokens=asked_tokens or (FEWEST_TOKENS if grpo.lag else _FEWEST_TOKENS_IN_SYNC),
         useful_tokens=useful_bytes // per_token,
-        step_tokens=grpo.num_prompts_per_step * group_tokens,
+        step_tokens=grpo.num_prompts_per_step * (context + (group_size - 1) * reply_tokens),
+        on_host=int(on_host),
+        snapshot=int(_saved_bytes(policy, census) / ranks) if config.checkpointing.enabled else 0,
     )
 
 
-def engine_memory(
-    policy: PolicyConfig, grpo: GrpoConfig, model: ModelInfo, *, is_multi_turn: bool, places: int
-) -> EngineMemory:
+def engine_memory(config: Config, census: Census, places: int) -> EngineMemory:
     """`places` is the number of GPUs, or of teams of GPUs, among which the rollouts are divided."""
+    policy = config.policy
+    grpo = config.grpo
+    model = census.model
+    blocks = census.blocks
     width = _width(policy)
     vllm = policy.generation.vllm_cfg
-    blocks = Blocks.of(model)
-    stage_share = _stage_share(model, vllm.pipeline_parallel_size)
     tp_size = vllm.tensor_parallel_size
+    stages = vllm_stages(model.num_layers, vllm.pipeline_parallel_size)
+    stage_share = max(map(len, stages)) / model.num_layers
+    weights = max(stage.weights.share() for stage in census.stages(stages)) * width / tp_size
+
     kv_ranks = min(tp_size, model.divisible.kv_heads or tp_size)  # Ranks beyond the key heads repeat them.
     per_token = math.ceil(2 * blocks.attention * model.kv_size * width * stage_share / kv_ranks)
     # A recurrent layer's state is float32. vLLM gives attention pages of that size too, and the last is partly empty.
     page = blocks.recurrent_width * (model.state_size + _CONVOLUTION_STATE) * 4 / tp_size
     per_sequence = math.ceil((blocks.recurrent + blocks.attention) * page * stage_share)
-
     context = policy.max_total_sequence_length
-    unshared_tokens = context if is_multi_turn or blocks.recurrent else policy.max_new_tokens
+    unshared_tokens = policy.max_new_tokens if config.env.is_one_reply and not blocks.recurrent else context
     rollout_tokens = min(unshared_tokens + context / grpo.num_generations_per_prompt, context)
+
+    prefill = 3 * model.intermediate_size / tp_size + (4 + model.experts_per_token) * model.hidden_size
+    logits = running_sequences(grpo.in_flight, places) * model.vocab_size
+    received = 0 if policy.generation.colocated.enabled else _bucket_bytes(policy, census)
     return EngineMemory(
-        loaded=int(model.num_parameters * width * stage_share / tp_size) + _ENGINE_EXTRA,
-        least_cache=2 * ((context + 16) * per_token + per_sequence),
+        weights=int(weights),
+        asleep=int(_ENGINE_CONTEXT + _COLLECTIVES * (vllm.gpus > 1) + received),
+        working=int(_PREFILL_TOKENS * prefill * width + logits * _SAMPLING_BYTES),
+        least_cache=max(2 * ((context + 16) * per_token + per_sequence), GIB // 4),
         wanted_cache=math.floor(grpo.in_flight * (rollout_tokens * per_token + per_sequence) / places),
         per_sequence=per_sequence,
+        # vLLM pins each tensor's copy through torch, which rounds its size up to a power of two.
+        sleeping_copy=int(weights * (2 if policy.generation.backend == "vllm" else 1)),
     )
 
 
-def _megatron_state_bytes(policy: PolicyConfig, model: ModelInfo, has_reference: bool, ranks: int) -> tuple[int, int]:
-    """Return the bytes of weights and optimizer that a rank always holds, and those that an update adds.
+def running_sequences(in_flight: int, replicas: int) -> int:
+    """Return how many sequences a replica should be able to run at once."""
+    return min(max(math.ceil(in_flight / replicas / 64) * 64, 128), MOST_SEQUENCES)
 
-    Data- and context-parallel ranks repeat weights and gradients, and divide the optimizer.
-    """
+
+def _megatron_state(policy: PolicyConfig, census: Census, has_reference: bool, ranks: int) -> _State:
+    """Count the fullest stage. Data- and context-parallel ranks repeat weights and gradients, and divide Adam."""
     parallel = policy.megatron_cfg
-    stage_share = _stage_share(model, parallel.pipeline_model_parallel_size)
-    expert_ranks = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
-
-    def held(count: _Count) -> int:
-        dense, experts = _dense_and_experts(model, count)
-        return int((dense / parallel.tensor_model_parallel_size + experts / expert_ranks) * stage_share)
-
-    lora = policy.lora_cfg
-    trained: _Count = partial(_adapter_size, lora.dim) if lora.enabled else math.prod
-    weights = held(math.prod)
-    if lora.enabled or has_reference:  # With an adapter, the reference is the same model without it.
-        weights += held(trained)
-    optimizer = sum(_dense_and_experts(model, trained)) * 12 * parallel.pipeline_model_parallel_size * stage_share
-    return weights * _width(policy) + int(optimizer / ranks), held(trained) * 4
-
-
-def _torch_state_bytes(policy: PolicyConfig, model: ModelInfo, has_reference: bool, ranks: int) -> tuple[int, int]:
-    """Return the same two figures for FSDP, which divides all but the rounded weights that the backward pass keeps."""
-    size = model.num_parameters
     width = _width(policy)
-    gathers_all = bool(model.plain_reason) and ranks > 1  # In the plain layout, FSDP gathers all layers at once.
+    lora = policy.lora_cfg
+    pp_size = parallel.pipeline_model_parallel_size
+    tp_size = parallel.tensor_model_parallel_size
+    expert_ranks = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
+    optimizer_width = 4 * (len(policy.optimizer.state_names) + (width < 4))  # In float32 a weight is its own master.
+    # One tensor's gradient at a time is made in the weights' precision, and then added to the float32 one.
+    layer_experts = max(layer.weights.experts for layer in census.layers) * 2 / 3
+    largest = max(census.model.vocab_size * census.model.hidden_size / tp_size, layer_experts / expert_ranks)
+
+    def state_of(stage: Part) -> _State:
+        held = stage.weights.share(tp_size, expert_ranks)
+        trained = lora.dim * stage.adapter.share(tp_size, expert_ranks) if lora.enabled else held
+        in_stage = lora.dim * stage.adapter.share() if lora.enabled else stage.weights.share()
+        optimized = in_stage * pp_size / ranks if policy.optimizer.is_adam else trained
+        return _State(
+            # With an adapter, the reference is the same model without it.
+            weights=(held + trained * (lora.enabled or has_reference)) * width,
+            optimizer=optimized * optimizer_width,
+            gradients=trained * 4 + (0 if lora.enabled else 2 * largest * width),
+        )
+
+    ends = [math.ceil(census.model.num_layers * stage / pp_size) for stage in range(pp_size + 1)]
+    stages = census.stages([range(start, end) for start, end in pairwise(ends)])
+    return max(map(state_of, stages), key=lambda state: state.weights + state.optimizer + state.gradients)
+
+
+def _torch_state(policy: PolicyConfig, census: Census, has_reference: bool, ranks: int) -> _State:
+    """FSDP divides all but what it has gathered, and the rounded weights that the backward pass keeps."""
+    width = _width(policy)
+    size = census.size
+    moments = 4 * len(policy.optimizer.state_names)
+    layer = max(each.weights.share() for each in census.layers)
+    head = census.model.vocab_size * census.model.hidden_size
+    gathered = 0.0
+    if ranks > 1:  # the embedding, the head and two layers; in the plain layout, all layers at once
+        gathered = size if census.model.plain_reason else min(2 * head + 2 * layer, size)
     if policy.lora_cfg.enabled:
-        return size * width // ranks, size * width * gathers_all
-    return size * (12 + 4 * has_reference) // ranks, size * 4 // ranks + size * (width + 8 * gathers_all)
+        adapter = policy.lora_cfg.dim * census.whole.adapter.share() / ranks
+        return _State(size * width / ranks + adapter * 4, adapter * moments, gathered * width + adapter * 4)
+    rounded = 0 if width == 4 else head + layer if policy.recomputes else size
+    return _State(
+        weights=size * 4 * (1 + has_reference) / ranks,
+        optimizer=size * moments / ranks,
+        gradients=size * 4 / ranks + rounded * width + gathered * 8 + max(head, layer) * (4 + width),
+    )
 
 
-def _dense_and_experts(model: ModelInfo, count: _Count) -> tuple[int, int]:
-    """Add up a count over the tensors outside the routed experts, and over those inside."""
-    total = sum(map(count, model.weight_shapes.values()))
-    experts = sum(count(shape) for name, shape in model.weight_shapes.items() if ".experts." in name)
-    return total - experts, experts
+def _saved_bytes(policy: PolicyConfig, census: Census) -> float:
+    """Count a checkpoint: the float32 model, with any adapter beside it, and the optimizer's states."""
+    states = len(policy.optimizer.state_names)
+    if policy.lora_cfg.enabled:
+        return 4 * (census.size + policy.lora_cfg.dim * census.whole.adapter.share() * (1 + states))
+    return 4 * census.size * (1 + states)
 
 
-def _adapter_size(rank: int, shape: tuple[int, ...]) -> int:
-    """Count a tensor's LoRA parameters, as if every matrix were adapted."""
-    return rank * sum(shape) if len(shape) == 2 else 0
-
-
-def _stage_share(model: ModelInfo, stages: int) -> float:
-    """Return the share of the layers that the fullest pipeline stage has."""
-    return math.ceil(model.num_layers / stages) / model.num_layers
+def _bucket_bytes(policy: PolicyConfig, census: Census) -> float:
+    return max(census.largest_tensor, min(census.size, _BUCKET_ELEMENTS)) * _width(policy)
 
 
 def _width(policy: PolicyConfig) -> int:

@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 
 import psutil
 
@@ -25,6 +26,7 @@ class Node:
     address: str = "127.0.0.1"
     interface: str = "lo"  # the one that has that address
     versions: dict[str, str] = field(default_factory=dict)
+    memory: int | None = None  # of the host, in bytes, if that is known
 
 
 def count_cores() -> int:
@@ -41,6 +43,20 @@ def count_gpus() -> int:
     return count.value
 
 
+def host_memory(root: Path = Path("/")) -> int:
+    """Return the memory that this process may use: the machine's, or less in a container or a Slurm job."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in ("", "memory"):  # as cgroups v2 and v1 write it
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                own = Path(group.lstrip("/"))
+                files = [root / "sys/fs/cgroup" / controllers / each / name for each in (own, *own.parents)]
+                limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()) != "max"]
+    return min(limits)
+
+
 def survey(address: str = "127.0.0.1", gpus: int = 0) -> Node:
     """Describe this machine. With `gpus`, call it in a process that ends afterwards: it takes memory on each."""
     found = []
@@ -51,7 +67,7 @@ def survey(address: str = "127.0.0.1", gpus: int = 0) -> Node:
         found = [Gpu(ids[index], *torch.cuda.mem_get_info(index)) for index in range(gpus)]
     owners = [name for name, entries in psutil.net_if_addrs().items() if any(e.address == address for e in entries)]
     interface = owners[0] if owners else socket.if_indextoname(1)
-    return Node(count_cores(), tuple(found), address, interface, versions())
+    return Node(count_cores(), tuple(found), address, interface, versions(), host_memory())
 
 
 def versions() -> dict[str, str]:

@@ -53,7 +53,7 @@ def divide(
     if policy.num_workers not in (None, len(training)):
         raise InputError(f"policy.num_workers: training has {len(training)} GPUs, and needs one rank on each")
     require_layouts(policy, model, len(training), list(Counter(place.node for place in generating).values()))
-    return training, _in_teams(generating, policy.generation.vllm_cfg.gpus)
+    return training, in_teams(generating, policy.generation.vllm_cfg.gpus)
 
 
 def _count_generating(policy: PolicyConfig, nodes: Sequence[Node], total: int) -> int:
@@ -72,6 +72,6 @@ def _count_generating(policy: PolicyConfig, nodes: Sequence[Node], total: int) -
     return count
 
 
-def _in_teams(places: Sequence[Place], size: int) -> list[Place]:
+def in_teams(places: Sequence[Place], size: int) -> list[Place]:
     """Join single GPUs into places of `size` GPUs, each on one node."""
     return [Place(team[0].node, tuple(place.gpus[0] for place in team)) for team in batched(places, size)]

@@ -86,7 +86,7 @@ class PolicyWorker:
             return
         weights, gradient_buffers = self._backend.resident()
         self._offloader.discard(gradient_buffers)
-        if not gradients_only:
+        if not (gradients_only or self._spec.stays_on_gpu):
             self._offloader.move_to_host(weights)
             for optimizer in self._backend.optimizers():
                 self._offloader.move_to_host(each for group in optimizer.param_groups for each in group["params"])

@@ -6,17 +6,17 @@ import torch
 
 from nemo_rl.algorithm.packing import Packing, Sample, pack
 from nemo_rl.placement.activations import token_bytes
+from nemo_rl.placement.census import Census
 from nemo_rl.placement.memory import GIB, engine_memory, trainer_memory
 from nemo_rl.types import Segment
 from tests.rig import megatron_cpu
 from tests.rig.families import make_case
-from tests.rig.plans import config_with, described, nano, plan_for
+from tests.rig.plans import NANO_LAYERS, config_with, described, nano, plan_for
 from tests.rig.targets import Target
 from tests.rig.trainer import Trainer
 
 PARAMETERS = 31.58e9
 IN_EXPERTS = 29.37e9
-ALLOWANCE = 3 * GIB
 
 
 @pytest.fixture(scope="module")
@@ -31,13 +31,12 @@ def dense(tmp_path_factory):
 
 
 def trainer(model, settings, ranks=16, has_reference=False):
-    config = config_with(settings)
-    return trainer_memory(config.policy, config.grpo, model, has_reference=has_reference, ranks=ranks)
+    config = config_with(settings | {"loss_fn.reference_policy_kl_penalty": 0.1 * has_reference})
+    return trainer_memory(config, Census.of(model), ranks)
 
 
 def engine(model, settings):
-    config = config_with(settings)
-    return engine_memory(config.policy, config.grpo, model, is_multi_turn=False, places=1)
+    return engine_memory(config_with(settings), Census.of(model), places=1)
 
 
 @pytest.mark.parametrize(
@@ -48,33 +47,45 @@ def engine(model, settings):
         ({"tp": 2}, 1 / 2, 1),
         ({"ep": 8}, 1, 1 / 8),
         ({"ep": 4, "etp": 2}, 1, 1 / 8),
-        ({"tp": 2, "cp": 4, "pp": 2, "ep": 8}, 1 / 4, 1 / 16),
+        ({"tp": 2, "cp": 4, "ep": 8}, 1 / 2, 1 / 8),
     ],
 )
 def test_a_rank_holds_its_share_of_the_experts_and_of_the_rest(hybrid, layout, dense_share, expert_share):
     held = (PARAMETERS - IN_EXPERTS) * dense_share + IN_EXPERTS * expert_share
     memory = trainer(hybrid, layout)
-    assert memory.at_rest - ALLOWANCE == pytest.approx(2 * held + 12 * PARAMETERS / 16, rel=0.005)
-    assert memory.in_update == pytest.approx(4 * held, rel=0.005)
+    assert memory.state == pytest.approx(2 * held + 12 * PARAMETERS / 16, rel=0.005)
+    assert 4 * held < memory.gradients < 4 * held + 5 * GIB
     assert trainer(hybrid, layout, has_reference=True).at_rest - memory.at_rest == pytest.approx(2 * held, rel=0.005)
 
 
-def test_the_fullest_of_uneven_stages_counts(dense):
-    assert trainer(dense, {"pp": 8}).in_update == pytest.approx(trainer(dense, {}).in_update * 5 / 36)
+def test_the_fullest_of_uneven_stages_counts(dense, hybrid):
+    layer = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 12288
+    first = 5 * layer + 151936 * 4096
+    assert trainer(dense, {"pp": 8}, ranks=8).state == pytest.approx(14 * first, rel=0.001)
+    most_expert_layers = max(NANO_LAYERS[start : start + 13].count("E") for start in range(0, 52, 13))
+    experts = 14 * IN_EXPERTS * most_expert_layers / 23
+    assert experts < trainer(hybrid, {"pp": 4}, ranks=4).state < experts + 14 * (PARAMETERS - IN_EXPERTS) / 2
+
+
+def test_offloading_moves_megatrons_masters_and_moments_and_torchs_moments(dense):
+    for backend, moved in (("megatron", 12), ("torch", 8)):
+        plain = trainer(dense, {"policy.backend": backend}, ranks=4)
+        offloaded = trainer(dense, {"policy.backend": backend, "policy.optimizer_cpu_offload": True}, ranks=4)
+        assert plain.state - offloaded.state == offloaded.on_host == pytest.approx(moved * 8.19e9 / 4, rel=0.001)
 
 
 def test_lora_needs_gradients_and_moments_for_its_adapter_only(dense):
     layer = 2 * (4096 + 4096) + 2 * (4096 + 1024) + 3 * (4096 + 12288)
     adapter = 8 * 36 * layer
     memory = trainer(dense, {"policy.lora_cfg.enabled": True}, ranks=1)
-    assert 4 * adapter <= memory.in_update < 5 * adapter
-    assert memory.at_rest - ALLOWANCE == pytest.approx(2 * 8.19e9 + 14 * adapter, rel=0.005)
+    assert 4 * adapter <= memory.gradients - GIB < 5 * adapter
+    assert memory.state == pytest.approx(2 * 8.19e9 + 14 * adapter, rel=0.005)
     assert trainer(dense, {"policy.lora_cfg.enabled": True}, ranks=1, has_reference=True) == memory
 
 
 def test_sequence_and_context_parallelism_divide_all_of_the_activations(dense):
     whole = trainer(dense, {}).per_token
-    norms = 36 * 4 * 4096 * 2
+    norms = (36 + 1) * 4 * 4096 * 2  # One more layer's worth is the gradients.
     assert trainer(dense, {"tp": 2}).per_token == norms + (whole - norms) / 2
     assert trainer(dense, {"tp": 2, "sp": True}).per_token == whole / 2
     assert trainer(dense, {"tp": 2, "sp": True, "cp": 4}).per_token == whole / 8
@@ -86,7 +97,7 @@ def test_experts_with_tensor_parallelism_imply_sequence_parallelism(hybrid):
 
 def test_a_hybrids_cache_has_keys_for_its_attention_layers_and_a_state_for_its_mamba_layers(hybrid):
     def cache(context, **layout):
-        return engine(hybrid, {"policy.max_total_sequence_length": context, **layout}).least_cache / 2
+        return engine(hybrid, {"policy.max_total_sequence_length": 50_000 + context, **layout}).least_cache / 2
 
     keys_and_values = 6 * 2 * 256 * 2
     assert cache(3000) - cache(2000) == 1000 * keys_and_values
@@ -102,8 +113,8 @@ def test_an_engine_runs_no_more_sequences_than_its_cache_has_states_for(hybrid):
 
 
 def test_an_engines_stages_and_tensor_ranks_divide_its_weights(hybrid):
-    loaded = engine(hybrid, {"vllm_tp": 2, "vllm_pp": 2, "vllm_ep": True}).loaded
-    assert loaded - ALLOWANCE == pytest.approx(2 * PARAMETERS / 4, rel=0.005)
+    weights = engine(hybrid, {"vllm_tp": 2, "vllm_pp": 2, "vllm_ep": True}).weights
+    assert weights == pytest.approx(2 * PARAMETERS / 4 * 12 / 11.5, rel=0.01)  # A stage has 12 of 23 expert layers.
 
 
 def kept_bytes(worker, tokens):
@@ -158,4 +169,4 @@ async def test_a_tokens_activations_are_about_what_megatron_keeps(tmp_path, monk
     path = make_case(family, tmp_path, **sizes)
     started = await Trainer.start(Target("megatron", "torch", "cpu", "bfloat16"), path, tmp_path)
     kept = (kept_bytes(started.worker, 256) - kept_bytes(started.worker, 128)) / 128
-    assert 0.9 < token_bytes(started.files.info, 2) / kept < 1.3
+    assert 0.9 < token_bytes(Census.of(started.files.info), 2) / kept < 1.3

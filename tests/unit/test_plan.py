@@ -12,7 +12,8 @@ ONE_EACH = {"policy.generation.num_replicas": 4}
 
 
 def plan(settings, nodes=1, gpus=1, parameters=1.4e9):
-    model = ModelInfo("", "", "qwen2", 50000, (), {"all": (int(parameters),)}, None, (None,) * 28, 1536, 8960, 256)
+    shapes = {f"layers.{index}.all": (int(parameters) // 28,) for index in range(28)}
+    model = ModelInfo("", "", "qwen2", 50000, (), shapes, None, (None,) * 28, 1536, 8960, 256)
     config = make_config({"policy.backend": "megatron", "policy.generation.backend": "vllm"}, settings)
     cards = tuple(Gpu(str(index), 79 * GIB, 80 * GIB) for index in range(gpus))
     return make_plan(config, model, [Node(16, cards, f"node{index}") for index in range(nodes)])
@@ -51,7 +52,7 @@ def test_ranks_and_replicas_are_placed(settings, nodes, gpus, ranks, replicas):
         ({"policy.megatron_cfg.tensor_model_parallel_size": 2}, 3, "must divide the 3 ranks"),
         ({"policy.megatron_cfg.expert_model_parallel_size": 4}, 2, "has no experts"),
         ({"policy.generation.vllm_cfg.tensor_parallel_size": 2}, 3, "tensor_parallel_size"),
-        ({"cluster.gpu_memory_gib": 36, "grpo.async_grpo.enabled": True}, 1, "do not fit"),
+        ({"cluster.gpu_memory_gib": 16, "grpo.async_grpo.enabled": True}, 1, "do not fit"),
     ],
 )
 def test_what_cannot_be_placed_is_refused_by_name(settings, gpus, key):
@@ -69,10 +70,10 @@ def test_in_async_a_small_model_gets_a_second_replica_only_when_one_cannot_run_e
 
 
 def test_async_accepts_small_micro_batches_where_sync_would_take_turns():
-    tight = {"cluster.gpu_memory_gib": 42, "policy.max_total_sequence_length": 512}
+    tight = {"cluster.gpu_memory_gib": 45, "policy.max_total_sequence_length": 512}
     assert plan(tight).offload
     made = plan({**tight, "grpo.async_grpo.enabled": True})
-    assert not made.offload and 1024 <= made.micro_batch_tokens < 4096 and made.peak_bytes < 42 * GIB
+    assert not made.offload and 1024 <= made.micro_batch_tokens < 4096 and made.peak_bytes < 45 * GIB
 
 
 def test_trainer_and_engines_take_turns_only_when_they_do_not_fit_together():

@@ -72,6 +72,8 @@ class ClusterConfig(Section):
     """GPUs to use; null for all that are visible, 0 for the CPU."""
     gpu_memory_gib: Positive | None = None
     """Stay within this much of each GPU's memory."""
+    host_memory_gib: Positive | None = None
+    """Plan for this much of each node's own memory; null for all that the run may use there."""
     worker_timeout_s: Positive = 3600.0
     """A wait for nodes, or a worker's start, update or save, that takes longer ends the run."""
     pass_env: list[str] = []
