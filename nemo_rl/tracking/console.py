@@ -77,7 +77,9 @@ def _dataset_lines(metrics: Mapping[str, float]) -> list[str]:
         if match and f"{prefix}accuracy" in metrics:
             error = metrics.get(f"{prefix}standard_error")
             spread = "" if error is None else f" (standard error {error:.3f})"
-            lines.append(f"  {match[1]}: {metrics[f'{prefix}accuracy']:.3f}{spread} on {rows:.0f} rows")
+            lines.append(
+                f"  {match[1]}: {metrics[f'{prefix}accuracy']:.3f}{spread} on {rows:.0f} row{'s' * (rows != 1)}"
+            )
     return lines if len(lines) > 1 else []
 
 
