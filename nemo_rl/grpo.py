@@ -1,6 +1,6 @@
 """The algorithm. Sync is async with a lag of 0, so there is only one loop."""
 
-from nemo_rl.algorithm.advantages import with_advantages
+from nemo_rl.algorithm.advantages import with_step_advantages
 from nemo_rl.config.schema import GrpoConfig
 from nemo_rl.protocols import WeightSync
 from nemo_rl.rollout.scheduler import Scheduler
@@ -18,7 +18,7 @@ async def grpo(config: GrpoConfig, scheduler: Scheduler, trainer: Trainer, weigh
     scheduler.admit(step)
     while batch := await scheduler.take():
         step += 1
-        groups = [with_advantages(group, config) for group in batch.kept]
+        groups = with_step_advantages(batch.kept, config)
         async with weights.training():
             result = await trainer.step(step, groups)
             steps.trained(batch, result)

@@ -51,6 +51,18 @@ def dapo_math_verify(text: str, row: dict[str, Any]) -> float:
     return float(bool(lines) and _plain(lines[-1]) == expected)
 
 
+def tagged_answer(text: str, row: dict[str, Any]) -> dict[str, float]:
+    """Three parts of 1 or 0, for a reply of a `<think>` block and, on the next line, an `<answer>` block."""
+    answer = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+    thought, _, rest = text.partition("</think>\n<answer>")
+    has_one_answer = text.count("<answer>") == text.count("</answer>") == 1
+    return {
+        "correctness": float(answer == gold_of(row)),
+        "format": float(thought.startswith("<think>") and has_one_answer and rest.rstrip("\n").endswith("</answer>")),
+        "integer": float(answer.isdigit()),
+    }
+
+
 def _judge(text: str, row: dict[str, Any]) -> float:
     """Compare a reply with the row's answer. To a question that counts in millions, "4 million" also gives 4."""
     gold = gold_of(row)

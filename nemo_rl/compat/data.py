@@ -31,7 +31,14 @@ NAMED = {
     "AIME2026": NamedDataset("MathArena/aime_2026/data/train-*.parquet", "problem", "answer"),
     "GSM8K": NamedDataset("openai/gsm8k/main/{split}-*.parquet", "question", "answer"),
 }
-_PROCESSORS = (None, "default", "math_hf_data_processor", "math_data_processor", "nemo_gym_data_processor")
+_PROCESSORS = (
+    None,
+    "default",
+    "math_hf_data_processor",
+    "math_data_processor",
+    "math_gdpo_data_processor",
+    "nemo_gym_data_processor",
+)
 _ENTRY_KEYS = {*DatasetConfig.model_fields, "dataset_name", "env_name", "processor", "split", "subset"}
 _KEPT_AS_THEY_ARE = ("input_key", "output_key", "repeat", "name", "weight", "reward", "agent", "agent_ref")
 _THEIR_PROMPT = ("examples", "prompts", "cot.txt")

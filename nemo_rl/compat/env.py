@@ -8,9 +8,10 @@ from nemo_rl.config.tree import Tree, get, merge
 
 _GYM = "env.nemo_gym"
 _VERIFIERS = ("hf_math_verify", "dapo_math_verify")
+_IN_PARTS = "math_multi_reward"
 _OTHER_ENVIRONMENTS = (
     "dapo",
-    "math_multi_reward",
+    _IN_PARTS,
     "code",
     "code_jaccard",
     "reward_model",
@@ -38,11 +39,15 @@ def translate_env(recipe: Translation, wanted: set[str]) -> bool:
     uses_gym = recipe.ours["env.name"] == "nemo_gym"
     has_reward = uses_gym or recipe.get("env.reward")
 
+    if wanted == {_IN_PARTS} and not has_reward:
+        _translate_math_in_parts(recipe)
+        has_reward = True
     for name in sorted({*_OTHER_ENVIRONMENTS, *wanted} - {"math", "nemo_gym"}):
         recipe.take(f"env.{name}")
         if name in wanted and not has_reward:
             way_out = "write its reward as a function, for env.reward=FILE.py:FUNCTION"
-            recipe.refuse(f"env.{name}", f"of NeMo-RL's environments, only math and nemo_gym are supported; {way_out}")
+            supported = f"only math, nemo_gym and, on its own, {_IN_PARTS} are supported"
+            recipe.refuse(f"env.{name}", f"of NeMo-RL's environments, {supported}; {way_out}")
     if has_reward:
         recipe.take("env.math")
     else:
@@ -60,6 +65,12 @@ def _translate_math(recipe: Translation) -> None:
         recipe.ours["env.reward"] = f"nemo_rl.rewards:{verifier}"
     else:
         recipe.refuse(key, f"{verifier} is not supported; use {' or '.join(_VERIFIERS)}")
+
+
+def _translate_math_in_parts(recipe: Translation) -> None:
+    recipe.ours["env.reward"] = "nemo_rl.rewards:tagged_answer"
+    parts = "correctness, format and integer, of a reply with <think> and <answer> tags"
+    recipe.warn(f"env.{_IN_PARTS}", f"is scored by nemo_rl.rewards:tagged_answer, whose parts are {parts}")
 
 
 def _translate_gym(recipe: Translation, block: Tree) -> None:

@@ -37,7 +37,7 @@ NO_EFFECT = _under(
     {
         "": "git_meta container data_plane",
         "grpo": """batch_multiplier calculate_advantages_on_gpu skip_reference_policy_logprobs_calculation
-            adv_estimator.minus_baseline adv_estimator.reward_weights async_grpo.max_generation_failures
+            async_grpo.max_generation_failures
             deduplicate_multimodal_data debug_payload_metrics
             num_val_generations_per_prompt invalid_tool_call_strategy penalize_invalid_tool_call
             penalize_malformed_thinking best_at_k_k best_at_k_m combined_training_weight_mode
@@ -122,7 +122,6 @@ _OWN_CONFIG = "use policy.hf_config_overrides"
 
 # What we lack: the value that leaves it off, as null and an empty value also do, and the nearest thing that we have.
 LACKING: dict[str, tuple[Any, str]] = {
-    "grpo.adv_estimator.name": ("grpo", "GRPO's is the only advantage estimator"),
     "grpo.val_start_at": (-1, "validation runs every grpo.val_period steps from the start"),
     "loss_fn.use_kl_in_reward": (False, "the KL term is part of the loss"),
     "loss_fn.positive_example_nll_weight": (0, "the loss has no such term"),

@@ -65,6 +65,7 @@ def _asks_for_something(config: Config, key: str) -> bool:
 
 def _idle_keys(config: Config) -> Iterator[_Idle]:
     yield from _async(config.grpo)
+    yield from _estimator(config.grpo)
     yield from _reward_shaping(config.grpo)
     yield from _loss(config.loss_fn)
     yield from _policy(config.policy)
@@ -95,6 +96,17 @@ def _async(grpo: GrpoConfig) -> Iterator[_Idle]:
         yield _Idle(section, ("enabled", in_flight, recompute), f"with {section}.max_trajectory_age_steps=0")
     elif not grpo.async_grpo.in_flight_weight_updates:
         yield _Idle(section, (recompute,), f"without {section}.{in_flight}=true")
+
+
+def _estimator(grpo: GrpoConfig) -> Iterator[_Idle]:
+    section = "grpo.adv_estimator"
+    name = grpo.adv_estimator.name
+    if name != "gdpo":
+        yield _Idle(section, ("reward_weights",), f"without {section}.name=gdpo; see env.reward_weights")
+    if name != "reinforce_plus_plus":
+        yield _Idle(section, ("minus_baseline",), f"without {section}.name=reinforce_plus_plus")
+    else:
+        yield _Idle("grpo", ("normalize_rewards", "use_leave_one_out_baseline"), f"with {section}.name={name}")
 
 
 def _reward_shaping(grpo: GrpoConfig) -> Iterator[_Idle]:

@@ -15,6 +15,7 @@ def conflicts(config: Config) -> list[str]:
     return [
         *_between_sections(config),
         *_grpo(config.grpo),
+        *_gdpo(config),
         *_loss(config.loss_fn),
         *_truncation(config.loss_fn),
         *_optimizer(config.policy),
@@ -53,6 +54,23 @@ def _grpo(grpo: GrpoConfig) -> Iterator[str]:
         yield "grpo.reward_scaling.source_min: must be below source_max"
     if grpo.stop_at_validation_metric and grpo.stop_at_validation_threshold is None:
         yield "grpo.stop_at_validation_threshold: stop_at_validation_metric needs the value at which to stop"
+
+
+def _gdpo(config: Config) -> Iterator[str]:
+    grpo = config.grpo
+    if grpo.adv_estimator.name != "gdpo":
+        return
+    if grpo.adv_estimator.reward_weights is not None and config.env.reward_weights:
+        yield "grpo.adv_estimator.reward_weights: cannot be combined with env.reward_weights; keep one"
+    changes_the_sum = {
+        "grpo.reward_scaling.enabled": grpo.reward_scaling.enabled,
+        "grpo.reward_shaping.enabled": grpo.reward_shaping.enabled,
+        "env.nemo_gym.effort_levels.low_weight": config.env.nemo_gym.effort_levels.enabled,
+        **{f"reward_penalties.{key}": key != "token_ids" for key in config.reward_penalties.non_default_keys()},
+    }
+    for key, is_on in changes_the_sum.items():
+        if is_on:
+            yield f"{key}: changes the sum of a reward's parts, which gdpo never uses; return a part for it instead"
 
 
 def _loss(loss: LossConfig) -> Iterator[str]:

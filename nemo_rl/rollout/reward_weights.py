@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
+from nemo_rl.config.schema import EnvConfig, GrpoConfig
+from nemo_rl.errors import InputError
 from nemo_rl.types import Outcome
 
 log = logging.getLogger(__name__)
@@ -13,10 +14,13 @@ log = logging.getLogger(__name__)
 class RewardWeights:
     """Weights the parts of each reward. Their names are known only once rewards arrive, so it keeps those it sees."""
 
-    def __init__(self, weights: Mapping[str, float]) -> None:
-        self._weights = weights
+    def __init__(self, env: EnvConfig, grpo: GrpoConfig) -> None:
+        self._weights = env.reward_weights
+        self._needs_parts = grpo.adv_estimator.name == "gdpo" and len(env.reward_functions) < 2
+        self._until_review = grpo.num_prompts_per_step * grpo.num_generations_per_prompt  # rewards for training
         self._num_rewards = 0
         self._summed: set[str] = set()  # the parts that have been in a sum, and their functions
+        self._parts: set[str] = set()  # as gdpo sees them
         self._logged: set[str] = set()
         self._has_reported = False
 
@@ -27,10 +31,17 @@ class RewardWeights:
             for part, function in outcome.summed.items()
         }
 
-    def apply(self, outcome: Outcome) -> Outcome:
+    def apply(self, outcome: Outcome, for_training: bool) -> Outcome:
+        """Return the outcome with its weighted reward. After one step's worth, the parts seen are reviewed."""
         self._num_rewards += 1
         self._summed.update(outcome.summed, outcome.summed.values())
         self._logged.update(outcome.rewards)
+        self._parts.update(outcome.summed or ["reward"])
+        if for_training:
+            self._until_review -= 1
+            if not self._until_review:
+                self.report_unused()
+                self.require_parts()
         if not (self._weights and outcome.summed):
             return outcome
         return replace(outcome, reward=sum(weight * outcome.rewards[part] for part, weight in self.of(outcome).items()))
@@ -46,9 +57,16 @@ class RewardWeights:
             text += f". {', '.join(logged)}: only logged, since the reward is given beside it and is not the sum"
         return text
 
-    def report_unused(self, after: int = 0) -> None:
-        """Warn of those weights, once, if `after` rewards have arrived."""
-        if not self._has_reported and self._num_rewards >= after:
-            self._has_reported = True
-            if text := self.describe_unused():
-                log.warning("%s.", text)
+    def report_unused(self) -> None:
+        """Warn of those weights, once."""
+        if not self._has_reported and (text := self.describe_unused()):
+            log.warning("%s.", text)
+        self._has_reported = True
+
+    def require_parts(self) -> None:
+        if self._needs_parts and len(self._parts) == 1:
+            raise InputError(
+                f"grpo.adv_estimator.name: gdpo needs a reward of two or more parts, but {self._num_rewards} rewards "
+                "had just one. List several functions in env.reward, return a dict of parts without a `reward` or "
+                "`score` entry, or have Gym return reward_components that add up to its reward"
+            )

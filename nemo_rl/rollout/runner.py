@@ -44,7 +44,7 @@ class RolloutRunner:
         length: RunLength | None = None,
     ) -> None:
         """`length` is None where nothing is trained."""
-        self.weights = RewardWeights(env.reward_weights)
+        self.weights = RewardWeights(env, grpo)
         self._length = length or RunLength(grpo.max_num_steps)
         self._environment = environment
         self._penalties = penalties
@@ -68,7 +68,7 @@ class RolloutRunner:
         for attempt in range(self._env.max_retries + 1):
             samples = await together(*(self._sample(rollout, attempt) for rollout in rollouts))
             try:
-                return await self._finish_group(prompt, samples)
+                return await self._finish_group(rollouts[0], samples)
             except RolloutError as failure:
                 error = self._warn_of_failure(prompt, str(failure))
         return tuple(each if isinstance(each, Episode) else _failed(each, error) for each in samples)
@@ -93,7 +93,7 @@ class RolloutRunner:
             try:
                 async with self._slots:
                     outcome = await self._attempt(replace(rollout, seed=derive_seed(rollout.seed, attempt)))
-                return outcome if outcome.score_group else self._score(prompt, outcome)
+                return outcome if outcome.score_group else self._score(rollout, outcome)
             except ContextOverflowError as overflow:
                 error = f"policy.max_total_sequence_length leaves no room for a reply: {overflow}"
                 self._warn_once("no room", f"{_name(prompt)}, and any row like it, is left out. {error}.")
@@ -108,7 +108,7 @@ class RolloutRunner:
                 error = self._warn_of_failure(prompt, traceback.format_exc())
         return Episode("failed", error=error)
 
-    async def _finish_group(self, prompt: Prompt, samples: Sequence[Episode | Outcome]) -> tuple[Episode, ...]:
+    async def _finish_group(self, rollout: Rollout, samples: Sequence[Episode | Outcome]) -> tuple[Episode, ...]:
         """Score the waiting outcomes together. One that then fails alone is not retried: its siblings were ranked."""
         waiting = [each for each in samples if isinstance(each, Outcome)]
         score_group = waiting[0].score_group if waiting else None
@@ -119,9 +119,9 @@ class RolloutRunner:
             try:
                 if isinstance(result, RolloutError):
                     raise result
-                return self._score(prompt, result)
+                return self._score(rollout, result)
             except RolloutError as failure:
-                return _failed(outcome, self._warn_of_failure(prompt, str(failure)))
+                return _failed(outcome, self._warn_of_failure(rollout.prompt, str(failure)))
 
         return tuple(each if isinstance(each, Episode) else finish(each) for each in samples)
 
@@ -150,14 +150,13 @@ class RolloutRunner:
             self._warned.add(kind)
             log.warning("%s", message)
 
-    def _score(self, prompt: Prompt, outcome: Outcome) -> Episode:
+    def _score(self, rollout: Rollout, outcome: Outcome) -> Episode:
         if outcome.truncated and not outcome.turns:  # Gym has its verifier score an empty reply.
             raise ContextOverflowError("the agent's first call was refused")
-        outcome = self.weights.apply(outcome)
-        self.weights.report_unused(after=self._grpo.num_prompts_per_step * self._grpo.num_generations_per_prompt)
+        outcome = self.weights.apply(outcome, rollout.for_training)
         if not abs(outcome.reward) < _LARGEST_REWARD:  # Written with `not`, so that NaN fails too.
             raise RolloutError(f"the reward is {outcome.reward}")
-        verdict = self._penalties.judge(prompt, outcome)
+        verdict = self._penalties.judge(rollout.prompt, outcome)
         longest_reply = max((len(turn.generation.token_ids) for turn in outcome.turns), default=0)
         return Episode(
             status=_status(outcome),

@@ -90,6 +90,32 @@ def advantages(rewards, leave_one_out=False, normalize=True):
     return result
 
 
+def gdpo_advantages(groups, weights, leave_one_out=False, normalize=True):
+    """Each group is a list of its episodes' parts, as dicts. Returns one list for the whole step."""
+    sums = []
+    for group in groups:
+        for index, parts in enumerate(group):
+            total = 0.0
+            for name in parts:
+                holders = [i for i, other in enumerate(group) if name in other]
+                if len(holders) > 1:
+                    values = advantages([group[i][name] for i in holders], leave_one_out, normalize)
+                    total += weights.get(name, 1) * values[holders.index(index)]
+            sums.append(total)
+    return [(total - statistics.mean(sums)) / statistics.stdev(sums) for total in sums]
+
+
+def reinforce_advantages(groups, minus_baseline=True):
+    """Each group is a list of `(reward, a cost for each token)`. Returns each episode's advantages, token by token."""
+    episodes = []
+    for group in groups:
+        baseline = statistics.mean(reward for reward, _ in group) if minus_baseline else 0
+        episodes += [[reward - baseline - cost for cost in costs] for reward, costs in group]
+    tokens = [value for episode in episodes for value in episode]
+    mean, variance = statistics.mean(tokens), max(statistics.pvariance(tokens), 1e-8)
+    return [[(value - mean) / variance**0.5 for value in episode] for episode in episodes]
+
+
 def episode_loss(cur, prev, gen, ref, advantages, options):
     """One episode's loss for each token, from one advantage or a list. `options` is the `loss_fn` section."""
     gspo = options.sequence_level_importance_ratios

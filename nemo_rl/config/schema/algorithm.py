@@ -44,6 +44,15 @@ class RewardScalingConfig(Section):
     """What `source_max` becomes."""
 
 
+class AdvEstimatorConfig(Section):
+    name: Literal["grpo", "gdpo", "reinforce_plus_plus"] = "grpo"
+    """`gdpo` compares each part of the reward on its own; it and `reinforce_plus_plus` standardise over the step."""
+    minus_baseline: bool = True
+    """For `reinforce_plus_plus`: first subtract the group's mean reward."""
+    reward_weights: list[float] | None = None
+    """For `gdpo`, in place of `env.reward_weights`: a weight for each part, in their names' alphabetical order."""
+
+
 class GrpoConfig(Section):
     num_prompts_per_step: Count = 32
     """Groups in a step."""
@@ -93,6 +102,7 @@ class GrpoConfig(Section):
     """Save and end once this validation metric, such as `accuracy` or `DATASET/pass@4`, reaches the threshold."""
     stop_at_validation_threshold: float | None = None
     """The least value of that metric that ends the run."""
+    adv_estimator: AdvEstimatorConfig = AdvEstimatorConfig()
     async_grpo: AsyncGrpoConfig = AsyncGrpoConfig()
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
@@ -107,6 +117,11 @@ class GrpoConfig(Section):
     def lag(self) -> int:
         """The most steps by which a trained token's weights may be behind. Sync is a lag of 0."""
         return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
+
+    @property
+    def needs_whole_step(self) -> bool:
+        """Whether no group has its advantages until all the groups of its step are there."""
+        return self.adv_estimator.name != "grpo"
 
     @property
     def in_flight(self) -> int:
