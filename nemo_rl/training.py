@@ -12,6 +12,7 @@ import numpy as np
 
 from nemo_rl.algorithm.packing import Packing, Sample, pack
 from nemo_rl.algorithm.schedule import learning_rate
+from nemo_rl.concurrency import in_thread
 from nemo_rl.config.schema import LossConfig, PolicyConfig
 from nemo_rl.protocols import Policy
 from nemo_rl.stopwatch import Stopwatch
@@ -75,8 +76,8 @@ async def train(
     needs_all = has_kl or config.megatron_cfg.balances_experts
     updates = []
     for samples in samples_by_update:
-        batches = pack([sample for episode, sample in samples.items() if needs_all or episode.has_advantage], packing)
-        if batches:
+        needed = [sample for episode, sample in samples.items() if needs_all or episode.has_advantage]
+        if batches := await in_thread(pack, needed, packing):
             updates.append(batches)
     if not updates:
         log.warning("This step makes no update: it has no sampled token with an advantage other than 0.")
@@ -147,7 +148,8 @@ async def _with_previous_logprobs(policy: Policy, batches: list[MicroBatch]) -> 
 async def _summed_logprob_errors(policy: Policy, episodes: Sequence[Episode], packing: Packing) -> list[float]:
     """Sum `exp(|trainer's logprob - sampler's|)` over the sampled tokens of each episode."""
     # The slot for an advantage carries each episode's number through the packing.
-    batches = pack([Sample(episode.segments, number, 1.0) for number, episode in enumerate(episodes)], packing)
+    samples = [Sample(episode.segments, number, 1.0) for number, episode in enumerate(episodes)]
+    batches = await in_thread(pack, samples, packing)
     sums = np.zeros(len(episodes))
     if batches:
         for batch, logprobs in zip(batches, await policy.logprobs(batches), strict=True):
@@ -158,7 +160,7 @@ async def _summed_logprob_errors(policy: Policy, episodes: Sequence[Episode], pa
 
 async def _logprob_error(policy: Policy, samples: Sequence[Sample], packing: Packing) -> dict[str, float]:
     """Compare sampler and trainer on one micro-batch for each rank, for a step that makes no update."""
-    batches = pack(samples, packing)[: packing.dp_size]
+    batches = (await in_thread(pack, samples, packing))[: packing.dp_size]
     if not batches:
         return {}
     gaps = np.concatenate(await policy.logprobs(batches)) - np.concatenate([batch.gen_logprobs for batch in batches])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nemo_rl.config.schema import Config, EnvConfig, GenerationConfig
 from nemo_rl.errors import ComponentError, RolloutError
 
-type Ints = NDArray[np.int64]
+type Ints = NDArray[np.signedinteger]
 type Floats = NDArray[np.float32]
 type Routes = NDArray[np.int16]  # [tokens, decoder layers, top k] the experts chosen; 0 in a dense layer; -1 if unknown
 type TokenMask = bytes  # the tokens that a grammar allowed: a bit for each, lowest first, compressed with zlib

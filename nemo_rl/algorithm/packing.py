@@ -4,11 +4,16 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 
 from nemo_rl.algorithm.tree import Span, TokenTree, path_to
 from nemo_rl.types import Floats, Ints, MicroBatch, Routes, Segment, TokenMasks, TurnAdvantage
+
+_IMBALANCE = 1.1  # A micro-batch that is this much above the mean has its groups divided among ranks.
+_INT = np.int32  # Half the bytes to make and to send. A rank widens them on its device.
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,21 @@ class _Piece:
     """A segment that has sampled tokens."""
 
     sample: Sample
-    segment: Segment
+    index: int  # among the sample's segments
     sampled: Ints  # their indices
-    advantages: Floats  # theirs
+
+    @property
+    def segment(self) -> Segment:
+        return self.sample.segments[self.index]
+
+    @property
+    def advantages(self) -> Floats:
+        """Those of the sampled tokens."""
+        advantages = np.full(len(self.sampled), self.sample.advantage, np.float32)
+        for turn in self.sample.turn_advantages:
+            if turn.segment == self.index:
+                advantages[(turn.start <= self.sampled) & (self.sampled < turn.end)] = turn.advantage
+        return advantages
 
     @property
     def prompt(self) -> Ints:
@@ -68,6 +85,18 @@ class _Chunk:
         self.pieces += pieces
         return True
 
+    @property
+    def is_divisible(self) -> bool:
+        return self.pieces[0].sample is not self.pieces[-1].sample
+
+    def halves(self) -> "list[_Chunk]":
+        """Divide its episodes. Each half then computes the prompt for itself."""
+        episodes = [list(pieces) for _, pieces in groupby(self.pieces, key=lambda piece: id(piece.sample))]
+        halves = [_Chunk(self._shares), _Chunk(self._shares)]
+        for index, pieces in enumerate(episodes):
+            halves[2 * index // len(episodes)].add(pieces)
+        return halves
+
     def is_related_to(self, piece: _Piece) -> bool:
         if not (self._shares and self.pieces):
             return False
@@ -94,7 +123,12 @@ def pack(samples: Sequence[Sample], packing: Packing) -> list[MicroBatch]:
         return []
     routes = [segment.routes for sample in samples for segment in sample.segments if segment.routes is not None]
     route_shape = routes[0].shape[1:] if routes else None
-    return [_lay_out(each, route_shape) for each in _balance(chunks[1:], packing)]
+    return [_lay_out(each, route_shape) for each in _occupy_every_rank(chunks[1:], packing)]
+
+
+def empty_batches(packing: Packing) -> list[MicroBatch]:
+    """Return a micro-batch for each rank that trains nothing."""
+    return [_lay_out(_Bin(), None) for _ in range(packing.dp_size)]
 
 
 def _add_episode(pieces: list[_Piece], chunks: list[_Chunk], packing: Packing) -> None:
@@ -115,19 +149,35 @@ def _add_episode(pieces: list[_Piece], chunks: list[_Chunk], packing: Packing) -
 def _pieces(sample: Sample) -> list[_Piece]:
     pieces = []
     for index, segment in enumerate(sample.segments):
-        sampled = np.flatnonzero(segment.sampled)
+        sampled = np.flatnonzero(segment.sampled).astype(_INT)
         if len(sampled):
-            pieces.append(_Piece(sample, segment, sampled, _advantages(sample, index)[sampled]))
+            pieces.append(_Piece(sample, index, sampled))
     return pieces
 
 
-def _advantages(sample: Sample, segment: int) -> Floats:
-    """Return the advantage at each token of one of the sample's segments."""
-    advantages = np.full(len(sample.segments[segment].token_ids), sample.advantage, np.float32)
-    for turn in sample.turn_advantages:
-        if turn.segment == segment:
-            advantages[turn.start : turn.end] = turn.advantage
-    return advantages
+def _occupy_every_rank(chunks: list[_Chunk], packing: Packing) -> list[_Bin]:
+    """Balance the chunks. Halve them until each rank has one, and then for as long as that shortens the update."""
+    while len(chunks) < packing.dp_size and (divisible := [chunk for chunk in chunks if chunk.is_divisible]):
+        chunks = _halved(chunks, {max(divisible, key=lambda chunk: chunk.tree.size)})
+    bins = _balance(chunks, packing)
+    while packing.dp_size > 1:
+        limit = _IMBALANCE * fmean(each.tokens for each in bins)
+        crowded = {chunk for each in bins if each.tokens > limit for chunk in each.chunks if chunk.is_divisible}
+        chunks = _halved(chunks, crowded)
+        finer = _balance(chunks, packing)
+        if _duration(finer) >= _duration(bins):
+            break
+        bins = finer
+    return bins
+
+
+def _halved(chunks: list[_Chunk], chosen: set[_Chunk]) -> list[_Chunk]:
+    return [part for chunk in chunks for part in (chunk.halves() if chunk in chosen else [chunk])]
+
+
+def _duration(bins: Sequence[_Bin]) -> int:
+    """Estimate an update's time, in which each round of micro-batches waits for the fullest."""
+    return len(bins) * max(each.tokens for each in bins)
 
 
 def _balance(chunks: list[_Chunk], packing: Packing) -> list[_Bin]:
@@ -166,20 +216,22 @@ def _lay_out(packed: _Bin, route_shape: tuple[int, ...] | None) -> MicroBatch:
     counts = np.array([len(piece.sampled) for piece in pieces], np.int64)
     numbers: dict[int, int] = {}
     episodes = [numbers.setdefault(id(piece.sample), len(numbers)) for piece in pieces]
-    no_ints = np.zeros(0, np.int64)
+    no_ints = np.zeros(0, _INT)
     no_floats = np.zeros(0, np.float32)
     return MicroBatch(
-        token_ids=np.concatenate([span.token_ids for span in spans]),
-        positions=np.concatenate([span.first_position + np.arange(len(span.token_ids)) for span in spans]),
+        token_ids=np.concatenate([span.token_ids for span in spans], dtype=_INT),
+        positions=np.concatenate([_positions_of(span) for span in spans]),
         span_lengths=np.array([len(span.token_ids) for span in spans]),
         span_prefixes=np.array([span.prefix for span in spans]),
         last_spans=np.array(last_spans, np.int64),
-        sources=np.concatenate([no_ints, *sources]),
-        targets=np.concatenate([no_ints, *(piece.segment.token_ids[piece.sampled] for piece in pieces)]),
-        episodes=np.array(episodes, np.int64).repeat(counts),
+        sources=np.concatenate([no_ints, *sources], dtype=_INT),
+        targets=np.concatenate(
+            [no_ints, *(piece.segment.token_ids[piece.segment.sampled] for piece in pieces)], dtype=_INT
+        ),
+        episodes=np.array(episodes, _INT).repeat(counts),
         advantages=np.concatenate([no_floats, *(piece.advantages for piece in pieces)]),
         weights=np.array([piece.sample.weight for piece in pieces], np.float32).repeat(counts),
-        gen_logprobs=np.concatenate([no_floats, *(piece.segment.logprobs[piece.sampled] for piece in pieces)]),
+        gen_logprobs=np.concatenate([no_floats, *(piece.segment.logprobs[piece.segment.sampled] for piece in pieces)]),
         routes=np.concatenate([_routes_of(span, route_shape) for span in spans]) if route_shape else None,
         masks=_target_masks(pieces),
     )
@@ -193,6 +245,10 @@ def _target_masks(pieces: Sequence[_Piece]) -> TokenMasks | None:
     )
 
 
+def _positions_of(span: Span) -> Ints:
+    return np.arange(span.first_position, span.first_position + len(span.token_ids), dtype=_INT)
+
+
 def _routes_of(span: Span, shape: tuple[int, ...]) -> Routes:
     return np.full((len(span.token_ids), *shape), -1, np.int16) if span.routes is None else span.routes
 
@@ -204,7 +260,8 @@ def _sources(pieces: Sequence[_Piece], last_spans: Sequence[int], spans: Sequenc
     shifts = np.cumsum([0, *(len(span.token_ids) for span in spans[:-1])]) - first_positions
     sources = []
     for piece, last in zip(pieces, last_spans, strict=True):
-        path = np.array(path_to(last, prefixes))
+        path = path_to(last, prefixes)
         positions = piece.sampled - 1
-        sources.append(positions + shifts[path[np.searchsorted(first_positions[path], positions, "right") - 1]])
+        counts = np.diff(np.searchsorted(positions, first_positions[path]), append=len(positions))  # in each span
+        sources.append(positions + shifts[path].astype(_INT).repeat(counts))
     return sources

@@ -26,6 +26,9 @@ class Cluster(Protocol):
     def spawn[H: Handle](self, kind: type[H], name: str, place: Place, threads: int) -> H:
         """Make a host for one worker, in place of any earlier one of that name, and return a handle on it."""
 
+    async def share[T](self, value: T) -> T:
+        """Return what to pass to handles in place of `value`. It is serialised once, and goes to each node once."""
+
 
 class InProcessCluster:
     in_process = True
@@ -39,6 +42,9 @@ class InProcessCluster:
         host = WorkerHost()
         self._cleanup.callback(host.close)
         return kind(name, place, host.call, self._timeout_s)
+
+    async def share[T](self, value: T) -> T:
+        return value
 
 
 async def reserve_cluster(

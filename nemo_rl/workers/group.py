@@ -109,7 +109,8 @@ async def _start_ranks(cluster: Cluster, plan: Plan, checkpoint: Path | None) ->
     if plan.offload:
         await together(*(rank.offload(gradients_only=False) for rank in ranks))
     parallel = specs[0].config.policy.megatron_cfg
-    return Ranks(ranks, plan.dp_size, parallel.tensor_model_parallel_size * parallel.context_parallel_size)
+    stage_ranks = parallel.tensor_model_parallel_size * parallel.context_parallel_size
+    return Ranks(ranks, plan.dp_size, stage_ranks, cluster.share)
 
 
 def _spawn[H: Handle](cluster: Cluster, plan: Plan, kind: type[H], name: str, place: Place) -> H:

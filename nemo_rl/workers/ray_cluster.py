@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from nemo_rl.concurrency import in_thread, together
+from nemo_rl.concurrency import Thread, in_thread, together
 from nemo_rl.config.schema import ClusterConfig
 from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.placement.nodes import Node, count_gpus, survey, versions
@@ -134,6 +134,7 @@ class RayCluster:
         self._timeout_s = timeout_s
         self._latest: dict[str, _ActorClient] = {}  # by the worker's name
         self._mailboxes: list[Mailbox[GenerationRequest, Generation]] = []  # those of replaced actors too
+        self._sharing = Thread()
 
     def spawn[H: Handle](self, kind: type[H], name: str, place: Place, threads: int) -> H:
         if name in self._latest:
@@ -146,6 +147,10 @@ class RayCluster:
         self._latest[name] = client
         self._mailboxes.append(client.mailbox)
         return kind(name, place, client.invoke, self._timeout_s)
+
+    async def share[T](self, value: T) -> T:
+        """Ray replaces a reference among a call's arguments with its value, whose arrays the worker reads in place."""
+        return cast(T, await self._sharing.run(ray.put, value))
 
     def worker_env(self, place: Place, threads: int) -> dict[str, str]:
         """Return the environment variables of a worker. Those that the user passes on win over our defaults."""
@@ -163,6 +168,7 @@ class RayCluster:
 
     async def close(self) -> None:
         await together(*(mailbox.close() for mailbox in self._mailboxes))
+        await self._sharing.run(self._sharing.close)  # Ray must not shut down under a `put`.
 
 
 async def reserve_on_ray(config: ClusterConfig, children: Children, cleanup: AsyncExitStack) -> RayCluster:

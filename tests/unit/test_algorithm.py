@@ -157,3 +157,13 @@ def test_ranks_get_nearly_equal_work():
     batches = pack([Sample([segment], 1.0, 1.0) for segment in made], Packing(1000, dp_size=4))
     shares = [sum(len(batch.token_ids) for batch in batches[rank::4]) for rank in range(4)]
     assert max(shares) < 1.03 * min(shares) and len(batches) <= 4 * math.ceil(lengths.sum() / 4000)
+
+
+@pytest.mark.parametrize(("groups", "ranks"), [(8, 16), (1, 8), (3, 16), (9, 8), (15, 16)])
+def test_few_groups_are_divided_so_that_no_rank_is_idle(groups, ranks):
+    replies = [np.append(np.full(10, number // 8), np.full(100, number)) for number in range(groups * 8)]
+    segments = [Segment(ids, np.arange(110) >= 10, np.zeros(110, np.float32)) for ids in replies]
+    batches = pack([Sample([segment], 1.0, 1.0) for segment in segments], Packing(10_000, dp_size=ranks))
+    episodes = [len(batch.targets) // 100 for batch in batches]
+    assert len(episodes) == ranks and sum(episodes) == groups * 8
+    assert min(episodes) > 0 and max(episodes) <= 1.15 * math.ceil(groups * 8 / ranks)

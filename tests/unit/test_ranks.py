@@ -1,7 +1,11 @@
 """How micro-batches are dealt to ranks, against the groups that Megatron itself makes."""
 
+import subprocess
+import sys
+
 import pytest
 
+from nemo_rl.shipped import ROOT
 from nemo_rl.types import UpdateResult
 from nemo_rl.workers.ranks import Ranks
 
@@ -34,3 +38,22 @@ async def test_the_ranks_of_a_replica_get_the_same_micro_batches_and_each_batch_
     assert await ranks.logprobs(batches) == [f"scored {batch}" for batch in batches]
     assert (await ranks.update(batches, 0.1)).sums == {"loss": sum(batches)}
     assert all(handles[rank].batches == handles[replica[0]].batches for replica in replicas for rank in replica)
+
+
+async def test_a_replicas_micro_batches_are_shared_once_among_its_ranks():
+    shared = []
+
+    async def share(batches):
+        shared.append(batches)
+        return [-batch for batch in batches]
+
+    handles = [Rank(reports=True) for _ in range(8)]
+    await Ranks(handles, 2, 2, share).update([1, 2, 3, 4], 0.1)
+    assert shared == [[1, 3], [2, 4]]
+    assert [rank.batches for rank in handles] == ([[-1, -3]] * 2 + [[-2, -4]] * 2) * 2
+
+
+@pytest.mark.slow
+def test_each_token_reaches_256_simulated_ranks_through_ray():
+    command = [sys.executable, ROOT / "tools/benchmark/many_ranks.py", "--episodes", "512", "--length", "1024"]
+    assert "seconds=" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
