@@ -238,28 +238,65 @@ class MostlyFailedError(ComponentError):
         return ComponentError, (self.component, self.message)  # Another process has no use for the groups.
 
 
+@dataclass(frozen=True)
+class TargetRun:
+    """Consecutive targets of one episode, which consecutive tokens of a micro-batch predict."""
+
+    source: int  # the first of those tokens
+    length: int
+    episode: int  # from 0 to E-1
+    advantage: float
+    weight: float  # each target's share of the update's loss
+
+
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
     """T packed tokens in S spans, and N targets from E episodes.
 
     A span attends to itself causally, and to the whole of its prefix span, of that one's prefix, and so on.
+    What follows from spans and runs is spelled out only on the rank, so the driver sends 12 bytes for a token.
     """
 
     token_ids: Ints  # [T]
-    positions: Ints  # [T]
     span_lengths: Ints  # [S]
     span_prefixes: Ints  # [S] the index of an earlier span, or -1
     last_spans: Ints  # for each sequence, the span that it ends with
-    sources: Ints  # [N] the token whose hidden state predicts each target
+    runs: tuple[TargetRun, ...]
     targets: Ints  # [N] token ids
-    episodes: Ints  # [N] from 0 to E-1
-    advantages: Floats  # [N]
-    weights: Floats  # [N] each target's share of the update's loss
     gen_logprobs: Floats  # [N] the sampler's
     prev_logprobs: Floats | None = None  # [N] the trainer's before this step; None if it has not moved since
     ref_logprobs: Floats | None = None  # [N] the reference model's
     routes: Routes | None = None  # [T, layers, top k] the sampler's experts; a token with -1 throughout routes freely
     masks: TokenMasks | None = None  # [N] the tokens that each target was sampled among
+
+    @property
+    def positions(self) -> Ints:
+        """[T]"""
+        ends: list[int] = []
+        for length, prefix in zip(self.span_lengths.tolist(), self.span_prefixes.tolist(), strict=True):
+            ends.append(length + (ends[prefix] if prefix >= 0 else 0))
+        return np.arange(len(self.token_ids)) + (ends - self.span_lengths.cumsum()).repeat(self.span_lengths)
+
+    @property
+    def sources(self) -> Ints:
+        """[N] The token whose hidden state predicts each target."""
+        sources = [np.arange(run.source, run.source + run.length) for run in self.runs]
+        return np.concatenate([np.zeros(0, np.int64), *sources])
+
+    @property
+    def episodes(self) -> Ints:
+        return self._by_target([run.episode for run in self.runs], np.int64)
+
+    @property
+    def advantages(self) -> Floats:
+        return self._by_target([run.advantage for run in self.runs], np.float32)
+
+    @property
+    def weights(self) -> Floats:
+        return self._by_target([run.weight for run in self.runs], np.float32)
+
+    def _by_target[T: np.generic](self, by_run: Sequence[float], dtype: type[T]) -> NDArray[T]:
+        return np.array(by_run, dtype).repeat(np.array([run.length for run in self.runs], np.int64))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def policy_loss(cur: Tensor, batch: MicroBatch, config: LossConfig) -> tuple[Ten
         return torch.tensor(array).to(cur.device, non_blocking=True)
 
     weights = tensor(batch.weights)
-    episodes = tensor(batch.episodes).long()
+    episodes = tensor(batch.episodes)
     gen = tensor(batch.gen_logprobs)
     prev = cur.detach() if batch.prev_logprobs is None else tensor(batch.prev_logprobs)
 

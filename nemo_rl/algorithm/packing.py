@@ -2,18 +2,18 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from statistics import fmean
 
 import numpy as np
 
 from nemo_rl.algorithm.tree import Span, TokenTree, path_to
-from nemo_rl.types import Floats, Ints, MicroBatch, Routes, Segment, TokenMasks, TurnAdvantage
+from nemo_rl.types import Ints, MicroBatch, Routes, Segment, TargetRun, TokenMasks, TurnAdvantage
 
 _IMBALANCE = 1.1  # A micro-batch that is this much above the mean has its groups divided among ranks.
-_INT = np.int32  # Half the bytes to make and to send. A rank widens them on its device.
 
 
 @dataclass(frozen=True)
@@ -41,29 +41,20 @@ class _Piece:
 
     sample: Sample
     index: int  # among the sample's segments
-    sampled: Ints  # their indices
+    stretches: list[tuple[int, int]]  # the start and end of each stretch of sampled tokens
 
     @property
     def segment(self) -> Segment:
         return self.sample.segments[self.index]
 
     @property
-    def advantages(self) -> Floats:
-        """Those of the sampled tokens."""
-        advantages = np.full(len(self.sampled), self.sample.advantage, np.float32)
-        for turn in self.sample.turn_advantages:
-            if turn.segment == self.index:
-                advantages[(turn.start <= self.sampled) & (self.sampled < turn.end)] = turn.advantage
-        return advantages
-
-    @property
     def prompt(self) -> Ints:
-        return self.segment.token_ids[: self.sampled[0]]
+        return self.segment.token_ids[: self.stretches[0][0]]
 
     @property
     def inputs(self) -> Ints:
         """The last sampled token is only a target."""
-        return self.segment.token_ids[: self.sampled[-1]]
+        return self.segment.token_ids[: self.stretches[-1][1] - 1]
 
 
 class _Chunk:
@@ -149,9 +140,9 @@ def _add_episode(pieces: list[_Piece], chunks: list[_Chunk], packing: Packing) -
 def _pieces(sample: Sample) -> list[_Piece]:
     pieces = []
     for index, segment in enumerate(sample.segments):
-        sampled = np.flatnonzero(segment.sampled).astype(_INT)
-        if len(sampled):
-            pieces.append(_Piece(sample, index, sampled))
+        edges = np.flatnonzero(np.diff(segment.sampled, prepend=False, append=False)).tolist()
+        if edges:
+            pieces.append(_Piece(sample, index, list(zip(edges[::2], edges[1::2], strict=True))))
     return pieces
 
 
@@ -212,56 +203,48 @@ def _lay_out(packed: _Bin, route_shape: tuple[int, ...] | None) -> MicroBatch:
     if not spans:  # A rank with nothing to train must still take part in every collective.
         spans = [Span(np.zeros(2, np.int64))]
     pieces = [piece for chunk in packed.chunks for piece in chunk.pieces]
-    sources = _sources(pieces, last_spans, spans)
-    counts = np.array([len(piece.sampled) for piece in pieces], np.int64)
-    numbers: dict[int, int] = {}
-    episodes = [numbers.setdefault(id(piece.sample), len(numbers)) for piece in pieces]
-    no_ints = np.zeros(0, _INT)
-    no_floats = np.zeros(0, np.float32)
+    stretches = [(piece.segment, slice(*stretch)) for piece in pieces for stretch in piece.stretches]
+    targets = [segment.token_ids[stretch] for segment, stretch in stretches]
+    logprobs = [segment.logprobs[stretch] for segment, stretch in stretches]
     return MicroBatch(
-        token_ids=np.concatenate([span.token_ids for span in spans], dtype=_INT),
-        positions=np.concatenate([_positions_of(span) for span in spans]),
+        token_ids=np.concatenate([span.token_ids for span in spans], dtype=np.int32),
         span_lengths=np.array([len(span.token_ids) for span in spans]),
         span_prefixes=np.array([span.prefix for span in spans]),
         last_spans=np.array(last_spans, np.int64),
-        sources=np.concatenate([no_ints, *sources], dtype=_INT),
-        targets=np.concatenate(
-            [no_ints, *(piece.segment.token_ids[piece.segment.sampled] for piece in pieces)], dtype=_INT
-        ),
-        episodes=np.array(episodes, _INT).repeat(counts),
-        advantages=np.concatenate([no_floats, *(piece.advantages for piece in pieces)]),
-        weights=np.array([piece.sample.weight for piece in pieces], np.float32).repeat(counts),
-        gen_logprobs=np.concatenate([no_floats, *(piece.segment.logprobs[piece.segment.sampled] for piece in pieces)]),
+        runs=tuple(_runs(pieces, last_spans, spans)),
+        targets=np.concatenate([np.zeros(0, np.int32), *targets], dtype=np.int32),
+        gen_logprobs=np.concatenate([np.zeros(0, np.float32), *logprobs]),
         routes=np.concatenate([_routes_of(span, route_shape) for span in spans]) if route_shape else None,
-        masks=_target_masks(pieces),
+        masks=_target_masks([piece.segment for piece in pieces]),
     )
 
 
-def _target_masks(pieces: Sequence[_Piece]) -> TokenMasks | None:
-    if all(piece.segment.masks is None for piece in pieces):
+def _target_masks(segments: Sequence[Segment]) -> TokenMasks | None:
+    if all(segment.masks is None for segment in segments):
         return None
-    return np.concatenate(
-        [np.full(len(p.sampled), None) if p.segment.masks is None else p.segment.masks[p.sampled] for p in pieces]
-    )
-
-
-def _positions_of(span: Span) -> Ints:
-    return np.arange(span.first_position, span.first_position + len(span.token_ids), dtype=_INT)
+    masks = [np.full(len(each.sampled), None) if each.masks is None else each.masks for each in segments]
+    return np.concatenate([each[segment.sampled] for each, segment in zip(masks, segments, strict=True)])
 
 
 def _routes_of(span: Span, shape: tuple[int, ...]) -> Routes:
     return np.full((len(span.token_ids), *shape), -1, np.int16) if span.routes is None else span.routes
 
 
-def _sources(pieces: Sequence[_Piece], last_spans: Sequence[int], spans: Sequence[Span]) -> list[Ints]:
-    """Return for each piece the packed tokens that predict its sampled ones."""
+def _runs(pieces: Sequence[_Piece], last_spans: Sequence[int], spans: Sequence[Span]) -> Iterator[TargetRun]:
+    """Cut the sampled stretches wherever their sources jump to another span, or their advantage changes."""
     prefixes = [span.prefix for span in spans]
-    first_positions = np.array([span.first_position for span in spans])
-    shifts = np.cumsum([0, *(len(span.token_ids) for span in spans[:-1])]) - first_positions
-    sources = []
+    span_starts = [0, *accumulate(len(span.token_ids) for span in spans)]
+    episodes: dict[int, int] = {}
     for piece, last in zip(pieces, last_spans, strict=True):
+        sample = piece.sample
+        episode = episodes.setdefault(id(sample), len(episodes))
         path = path_to(last, prefixes)
-        positions = piece.sampled - 1
-        counts = np.diff(np.searchsorted(positions, first_positions[path]), append=len(positions))  # in each span
-        sources.append(positions + shifts[path].astype(_INT).repeat(counts))
-    return sources
+        first_targets = [spans[span].first_position + 1 for span in path]  # that each span predicts
+        turns = [turn for turn in sample.turn_advantages if turn.segment == piece.index]
+        cuts = sorted({*first_targets, *(bound for turn in turns for bound in (turn.start, turn.end))})
+        for first, end in piece.stretches:
+            for start, stop in pairwise([first, *cuts[bisect_right(cuts, first) : bisect_left(cuts, end)], end]):
+                place = bisect_right(first_targets, start) - 1
+                source = span_starts[path[place]] + start - first_targets[place]
+                advantage = next((turn.advantage for turn in turns if turn.start <= start < turn.end), sample.advantage)
+                yield TargetRun(source, stop - start, episode, advantage, sample.weight)

@@ -13,7 +13,7 @@ from nemo_rl.algorithm.packing import Packing, Sample, pack
 from nemo_rl.algorithm.rewards import shape_reward
 from nemo_rl.algorithm.schedule import learning_rate
 from nemo_rl.config.schema import GrpoConfig, LossConfig
-from nemo_rl.types import MicroBatch, Segment
+from nemo_rl.types import MicroBatch, Segment, TargetRun
 from tests.rig import oracle
 from tests.rig.configs import make_config
 
@@ -100,7 +100,8 @@ def test_the_expected_gradient_of_the_kl_term_is_that_of_the_true_kl(kind):
     cur, index = logits.log_softmax(0), np.arange(8)
     seen = cur.detach().numpy()
     # Every one-token reply once, weighted by its probability.
-    batch = MicroBatch(*[index] * 8, np.zeros(8, np.float32), np.exp(seen), seen, None, reference.numpy())
+    runs = tuple(TargetRun(each, 1, each, 0.0, math.exp(seen[each])) for each in index)
+    batch = MicroBatch(index, index, index, index, runs, index, seen, None, reference.numpy())
     loss, _ = policy_loss(
         cur, batch, LossConfig(reference_policy_kl_penalty=1, reference_policy_kl_type=kind, kl_output_clamp_value=None)
     )

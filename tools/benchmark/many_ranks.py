@@ -36,7 +36,7 @@ GROUP_SIZE = 16
 PROMPT_TOKENS = 256
 MICRO_BATCH_TOKENS = 32768
 ACTORS = 2
-STORE_BYTES_FOR_A_TOKEN = 40
+STORE_BYTES_FOR_A_TOKEN = 16
 
 
 class SimulatedRanks:
@@ -44,7 +44,7 @@ class SimulatedRanks:
         """Touch each page of the micro-batches, and report how many targets came."""
         for batch in batches:
             for array in vars(batch).values():
-                if array is not None:
+                if isinstance(array, np.ndarray):
                     array[::1024].sum()
         return UpdateResult({"loss": sum(len(batch.targets) for batch in batches)}, grad_norm=1.0)
 

@@ -24,7 +24,6 @@ def padded(batch: MicroBatch) -> MicroBatch:
     return replace(
         batch,
         token_ids=np.pad(batch.token_ids, (0, count)),
-        positions=np.append(batch.positions, np.arange(count)),
         span_lengths=np.append(batch.span_lengths, count),
         span_prefixes=np.append(batch.span_prefixes, -1),
         routes=None if routes is None else np.pad(routes, [(0, count), (0, 0), (0, 0)], constant_values=-1),
