@@ -1,6 +1,7 @@
 """Training from Python."""
 
 import asyncio
+import inspect
 import json
 import os
 import signal
@@ -15,11 +16,13 @@ from nemo_rl.checkpoint.store import latest_checkpoint
 from nemo_rl.compat.load import load_recipe
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.config.secrets import Redactor
+from nemo_rl.data.in_memory import Rows, write_rows
 from nemo_rl.environments.python.pickling import pickle_function
 from nemo_rl.environments.python.spawner import require_signature
 from nemo_rl.errors import InputError
 from nemo_rl.job import Job
 from nemo_rl.run import Run
+from nemo_rl.steps import Callback
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,25 @@ def train(
     *,
     reward: Callable[[str, dict[str, Any]], float] | None = None,
     agent: Callable[[Any, dict[str, Any]], Awaitable[float] | float] | None = None,
+    data: Rows | None = None,
+    validation_data: Rows | None = None,
+    callback: Callback | None = None,
 ) -> Result:
     """Train, or resume training, as `nemo-rl train` does.
 
     `config` is a recipe's name, a file, or what such a file would hold. `reward` or `agent` replaces its
     environment. It is pickled and called in other processes, so what it changes there is not seen here.
 
+    `data` and `validation_data` replace its `data_path`s: each is some dicts, or a Hugging Face `Dataset`.
+    `callback` gets each line of `metrics.jsonl` as it is made. If it returns True, the run saves and ends.
+
     Raises `InputError` for a wrong config or data file, `ComponentError` for a failed run, and after a signal
     `KeyboardInterrupt` or `SystemExit`.
     """
     if reward is not None and agent is not None:
         raise InputError("reward: cannot be combined with agent, which returns the reward itself")
+    if callback is not None and (not callable(callback) or inspect.iscoroutinefunction(callback)):
+        raise InputError("callback: must be a plain function, not an async one, that takes a step's metrics")
     with tempfile.TemporaryDirectory() as folder:
         recipe = _write_recipe(config, Path(folder)) if isinstance(config, Mapping) else config
         if reward is not None:
@@ -54,8 +65,13 @@ def train(
         if agent is not None:
             reference = _write_function(agent, "agent", ("client", "row"), Path(folder))
             overrides = [*overrides, "env=python", f"env.agent='{reference}'", f"env.reward='{EnvConfig().reward}'"]
+        if data is not None:
+            overrides = [*overrides, f"data.train.data_path='{write_rows('data', data, Path(folder))}'"]
+        if validation_data is not None:
+            file = write_rows("validation_data", validation_data, Path(folder))
+            overrides = [*overrides, f"data.validation.data_path='{file}'"]
         loaded = load_recipe(os.fspath(recipe), overrides)
-        code = _execute(Run(loaded, Redactor(loaded), agent if reward is None else reward))
+        code = _execute(Run(loaded, Redactor(loaded), agent if reward is None else reward, callback))
     if code == 128 + signal.SIGINT:
         raise KeyboardInterrupt
     if code:

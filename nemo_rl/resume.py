@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from nemo_rl.algorithm.schedule import learning_rate
-from nemo_rl.checkpoint.identity import AGENT, PROMPT_FILES, REWARD, file_digests, is_pickled
+from nemo_rl.checkpoint.identity import AGENT, DATASET_REWARDS, PROMPT_FILES, REWARD, file_digests, is_pickled
 from nemo_rl.checkpoint.store import Checkpoint
 from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.data import DataConfig, DatasetConfig
 from nemo_rl.data.dataset import DatasetPrompts
+from nemo_rl.data.in_memory import is_written_rows
 from nemo_rl.data.mix import Mix
 from nemo_rl.errors import InputError, abridged
 from nemo_rl.rollout.scheduler import planned_steps
@@ -71,26 +72,28 @@ def require_same_mix(saved: Checkpoint, mix: Mix) -> None:
         )
 
 
-def require_same_prompts(saved: Checkpoint, data: DataConfig, contents: Mapping[str, str]) -> None:
+def require_same_prompts(saved: Checkpoint, config: Config, contents: Mapping[str, str]) -> None:
     """Refuse settings that make other prompts or answers of the same rows. Another way to say the same is fine."""
+    data = config.data
     changed = _changed_contents(saved, contents)
     for name in PROMPT_FILES:
         if f"data.train.{name}" in changed:
             _refuse(saved, _where_set(saved, data, name))
     if not saved.config:
         return
-    earlier = saved.config.data
-    for before, now in zip(earlier.train.datasets(earlier.default), data.train.datasets(data.default), strict=False):
+    for before, now in zip(saved.config.data.train_datasets, data.train_datasets, strict=False):
+        for_agent = bool(now.environment(config.env).agent)
         for name in ("input_key", "output_key"):
             as_before = now.changed({name: getattr(before, name)})
-            if as_before != now and not _give_same_prompts(as_before, now, AGENT in contents):
+            if as_before != now and not _give_same_prompts(as_before, now, for_agent):
                 _refuse(saved, _where_set(saved, data, name))
 
 
 def require_same_reward(saved: Checkpoint, contents: Mapping[str, str]) -> None:
     """Refuse to pass a finished run off as the result of another reward or agent."""
-    if {REWARD, AGENT} & set(_changed_contents(saved, contents)):
-        key = AGENT if AGENT in contents else REWARD
+    if changed := {REWARD, AGENT, DATASET_REWARDS} & set(_changed_contents(saved, contents)):
+        run_key = AGENT if AGENT in contents else REWARD
+        key = DATASET_REWARDS if DATASET_REWARDS in changed else run_key
         raise InputError(
             f"{key}: {saved.path} was trained with another one, and that run has ended. To train with this one, "
             "name another checkpointing.checkpoint_dir; or, to go on from there, allow more steps or epochs"
@@ -136,6 +139,9 @@ def _comparable(settings: Json) -> Json:
     for key in (REWARD, AGENT):
         if is_pickled(values.get(key) or ""):  # Its path differs from one start to the next.
             values[key] = "a function given to nemo_rl.train"
+    for key in ("data.train.data_path", "data.validation.data_path"):
+        if is_written_rows(values.get(key)):
+            values[key] = "rows given to nemo_rl.train"
     return values
 
 

@@ -54,7 +54,7 @@ from nemo_rl.rollout.penalties import Penalties
 from nemo_rl.rollout.runner import RolloutRunner
 from nemo_rl.rollout.sampler import PromptSampler
 from nemo_rl.rollout.scheduler import Scheduler, planned_steps
-from nemo_rl.steps import Steps, StepTimer, TimedSync
+from nemo_rl.steps import Callback, Observer, Steps, StepTimer, TimedSync
 from nemo_rl.tracking.files import write_config
 from nemo_rl.tracking.ownership import claim_run_folder, keep_logs_of_original
 from nemo_rl.tracking.tracker import Tracker, as_logger_error, require_loggers
@@ -154,10 +154,17 @@ async def start_rollouts[W](
 class Run(Job):
     """`nemo-rl train`."""
 
-    def __init__(self, config: Config, redact: Redactor, function: Callable[..., object] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        redact: Redactor,
+        function: Callable[..., object] | None = None,
+        callback: Callback | None = None,
+    ) -> None:
         """`function` is the one that `env.reward` or `env.agent` names, if that is a pickle."""
         super().__init__(config, redact)
         self._start_time = time.monotonic()
+        self._callback = callback
         require_back_ends(config.policy)
         require_loggers(config.logger)
         self._prompts, self._validation = load_prompts(locate_data(config, redact), config.env)
@@ -178,7 +185,7 @@ class Run(Job):
             print_changes(saved, self.redact.config(), self._contents)
             require_same(saved, self._fixed_settings)
             require_same_mix(saved, self._prompts.mix)
-            require_same_prompts(saved, config.data, self._contents)
+            require_same_prompts(saved, config, self._contents)
         sampler = self._make_sampler(start)
         if saved:
             has_stopped_early = has_reached_target(config.grpo, start.metrics)
@@ -296,6 +303,7 @@ class Run(Job):
             Validator(runner, self._validation, config.grpo, stop, tracker),
             tracker,
             Saver(checkpoints, identity, workers.policy, weights, write_description),
+            Observer(self._callback, stop),
         )
         gc.collect()
         gc.freeze()  # Each full collection would walk all that was imported, for a third of a second.

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from nemo_rl.checkpoint.saver import Saver
 from nemo_rl.checkpoint.store import Progress
+from nemo_rl.concurrency import in_thread
 from nemo_rl.errors import abridged
 from nemo_rl.protocols import Engine, WeightSync
 from nemo_rl.rollout.scheduler import Batch, Scheduler
@@ -20,6 +21,8 @@ from nemo_rl.types import Group
 from nemo_rl.validation import Validator
 
 log = logging.getLogger(__name__)
+
+type Callback = Callable[[dict[str, float]], object]
 
 
 class TimedSync:
@@ -67,17 +70,38 @@ class StepTimer:
         return {name: clock() for name, clock in self._clocks.items()}
 
 
+@dataclass(frozen=True)
+class Observer:
+    """Shows each step to the user's callback, which stops the run by returning True."""
+
+    callback: Callback | None
+    stop: asyncio.Event
+
+    async def show(self, step: int, metrics: Mapping[str, float]) -> None:
+        # On a thread, since async rollouts go on meanwhile, and the gateway must answer them.
+        if self.callback and await in_thread(self.callback, {"step": step, **metrics}):
+            log.info("Stopping at step %d, as the callback asks.", step)
+            self.stop.set()
+
+
 class Steps:
     """Keeps the record of a run's steps: each is timed and logged, and is validated and saved when that is due."""
 
     def __init__(
-        self, scheduler: Scheduler, timer: StepTimer, validator: Validator, tracker: Tracker, saver: Saver
+        self,
+        scheduler: Scheduler,
+        timer: StepTimer,
+        validator: Validator,
+        tracker: Tracker,
+        saver: Saver,
+        observer: Observer,
     ) -> None:
         self._scheduler = scheduler
         self._timer = timer
         self._validator = validator
         self._tracker = tracker
         self._saver = saver
+        self._observer = observer
         self._progress = saver.checkpoints.start  # as of the last step that was trained
         self._unlogged: list[Group] | None = None  # that step's groups, until it is logged
         self._updates = 0  # that the steps so far have applied, since the workers started
@@ -89,6 +113,7 @@ class Steps:
             metrics = await self._validator.run_if_due(0, is_last=False)
             if metrics:
                 await self._tracker.record(0, metrics)
+                await self._observer.show(0, metrics)
         self._timer.restart()
 
     def trained(self, batch: Batch, result: StepResult) -> None:
@@ -107,6 +132,7 @@ class Steps:
         self._add_timing()
         self._add_metrics(await self._validator.run_if_due(step, is_last=self._scheduler.finished))
         await self._log()
+        await self._observer.show(step, self._progress.metrics)
         if self._saver.checkpoints.is_due(step):
             await self._save()
         self._timer.restart()

@@ -19,6 +19,7 @@ from nemo_rl.types import Json
 
 REWARD = "env.reward"
 AGENT = "env.agent"
+DATASET_REWARDS = "data.train.reward"  # the rewards and agents that datasets have of their own
 PROMPT_FILES = ("prompt_file", "system_prompt_file")
 _PLAIN = (bool, int, float, complex, str, bytes, Path, re.Pattern, type(None))
 
@@ -61,6 +62,9 @@ def file_digests(config: Config) -> dict[str, str]:
         with suppress(InputError):
             texts = [read_text(Path(path).expanduser(), key) if path else None for path in paths]
             digests[key] = _digest(texts if any(texts) else None)
+    own = [dataset.environment(config.env) if dataset.scoring else None for dataset in config.data.train_datasets]
+    agent_refs = [dataset.agent_ref for dataset in config.data.train_datasets]
+    digests[DATASET_REWARDS] = _digest([agent_refs, [env and _code_digests(env) for env in own]])
     return digests | _code_digests(config.env)
 
 

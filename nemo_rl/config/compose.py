@@ -1,7 +1,7 @@
 """One of our recipes and its overrides become a validated `Config`. Hydra composes them."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 CONFIGS = ROOT / "configs"
 # The keys of `env` that belong to only one kind of environment.
 _ENVIRONMENT_KEYS = {"python": ("reward", "agent", "reward_timeout_s", "max_processes"), "nemo_gym": ("nemo_gym",)}
+_DATASET_KEYS = {"reward": "python", "agent": "python", "agent_ref": "nemo_gym"}
 
 OmegaConf.register_new_resolver("shipped", lambda path: str(ROOT / path), replace=True)
 
@@ -80,7 +81,7 @@ def _compose(path: Path, overrides: Sequence[Override]) -> Tree:
 
     overridden = [override.key_or_group for override in overrides]
     if "env" in overridden:
-        _drop_other_environment(values["env"], overridden)
+        _drop_other_environment(values["env"], set(_kinds_in_datasets(values.get("data"))), overridden)
     return values
 
 
@@ -110,11 +111,22 @@ def _is_group(key: str, recipe: Path) -> bool:
     return any(folder.is_dir() and any(folder.glob("*.yaml")) for folder in folders)
 
 
-def _drop_other_environment(env: Tree, overridden: Sequence[str]) -> None:
+def _kinds_in_datasets(data: Any) -> Iterator[str]:
+    """Yield the kind of environment of each dataset that has its own. The values have not been validated yet."""
+    if isinstance(data, dict):
+        yield from (kind for key, kind in _DATASET_KEYS.items() if data.get(key))
+        data = list(data.values())
+    if isinstance(data, list):
+        for each in data:
+            yield from _kinds_in_datasets(each)
+
+
+def _drop_other_environment(env: Tree, in_datasets: Collection[str], overridden: Sequence[str]) -> None:
     """Remove the settings of the recipe's environment, which `env=...` on the command line has replaced."""
     for name, keys in _ENVIRONMENT_KEYS.items():
         if name == env["name"]:
             continue
         for key in keys:
-            if not any(is_within(other, f"env.{key}") for other in overridden):
+            is_still_used = name in in_datasets and key not in _DATASET_KEYS
+            if not is_still_used and not any(is_within(other, f"env.{key}") for other in overridden):
                 env.pop(key, None)
