@@ -27,14 +27,69 @@ from nemo_rl.types import Generation, GenerationRequest, Json, Prompt, Rollout
 type Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 WORDS = ["the", "of", "river", "stone", "seven", "green", "market", "open", "letter", "north"]
-TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {}}}]
+TOOLS: list[Json] = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {}}}]
 CALL = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
 MEASURED_CALLS = 20
+
+
+def words(count: int) -> str:
+    return " ".join(random.choices(WORDS, k=count))
+
+
+class ChatClient:
+    """Keeps a conversation as a client of chat completions does."""
+
+    route = "/v1/chat/completions"
+
+    def __init__(self, question: str) -> None:
+        self.body: Json = {"messages": [{"role": "user", "content": question}], "tools": TOOLS}
+
+    def go_on(self, reply: Json) -> None:
+        message = reply["choices"][0]["message"]
+        if "tool_calls" in message:
+            answer = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": words(30)}
+        else:
+            answer = {"role": "user", "content": words(50)}
+        self.body["messages"] += [message, answer]
+
+
+class ResponsesClient:
+    """Sends every earlier item again, as `openai-agents` does."""
+
+    route = "/v1/responses"
+
+    def __init__(self, question: str) -> None:
+        tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+        self.body: Json = {"input": [{"role": "user", "content": question}], "tools": tools}
+
+    def go_on(self, reply: Json) -> None:
+        self.body["input"] += [*reply["output"], self._answer(reply["output"][-1])]
+
+    def _answer(self, item: Json) -> Json:
+        if item["type"] == "function_call":
+            return {"type": "function_call_output", "call_id": item["call_id"], "output": words(30)}
+        return {"role": "user", "content": words(50)}
+
+
+class StoredResponsesClient(ResponsesClient):
+    def go_on(self, reply: Json) -> None:
+        self.body |= {"previous_response_id": reply["id"], "input": [self._answer(reply["output"][-1])]}
+
+
+class CompletionsClient:
+    route = "/v1/completions"
+
+    def __init__(self, question: str) -> None:
+        self.body: Json = {"prompt": question}
+
+    def go_on(self, reply: Json) -> None:
+        self.body["prompt"] += f"{reply['choices'][0]['text']}\n{words(30)}\n"
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
+    client: type[ChatClient | ResponsesClient | CompletionsClient]
     turns: int
     first_words: int
     calls_tools: bool = True
@@ -42,15 +97,15 @@ class Case:
 
 
 CASES = [
-    Case("agent, one long question", turns=60, first_words=24_500),
-    Case("agent, 300 turns with tools", turns=300, first_words=1000),
-    Case("agent, 300 turns with a user", turns=300, first_words=6000, calls_tools=False),
-    Case("Gym, 200 turns with tools", turns=200, first_words=100, as_gym=True),
+    Case("chat, one long question", ChatClient, turns=60, first_words=24_500),
+    Case("chat, 300 turns with tools", ChatClient, turns=300, first_words=1000),
+    Case("chat, 300 turns with a user", ChatClient, turns=300, first_words=6000, calls_tools=False),
+    Case("responses, 300 turns with tools", ResponsesClient, turns=300, first_words=1000),
+    Case("responses, 300 turns with a user", ResponsesClient, turns=300, first_words=6000, calls_tools=False),
+    Case("responses, 300 turns by previous_response_id", StoredResponsesClient, turns=300, first_words=1000),
+    Case("completions, 300 turns", CompletionsClient, turns=300, first_words=7000),
+    Case("Gym, 200 turns with tools", ChatClient, turns=200, first_words=100, as_gym=True),
 ]
-
-
-def words(count: int) -> str:
-    return " ".join(random.choices(WORDS, k=count))
 
 
 class ScriptedEngine:
@@ -65,17 +120,17 @@ class ScriptedEngine:
         return Generation(self.reply, [-0.5] * len(self.reply))
 
 
-async def post(connection: Connection, key: str, body: bytes) -> tuple[Json, float]:
+async def post(connection: Connection, route: str, key: str, body: bytes) -> tuple[Json, float]:
     """Return the reply, and the milliseconds that it cost. A client library would add its own cost to them."""
     reader, writer = connection
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {key}\r\n"
+    head = f"POST {route} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {key}\r\n"
     request = f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
     start = time.process_time()
     writer.write(request)
     headers = await reader.readuntil(b"\r\n\r\n")
     answer = await reader.readexactly(int(headers.partition(b"Content-Length:")[2].split()[0]))
     seconds = time.process_time() - start
-    return orjson.loads(answer)["choices"][0]["message"], seconds * 1000
+    return orjson.loads(answer), seconds * 1000
 
 
 def parsing_milliseconds(body: bytes) -> float:
@@ -87,23 +142,19 @@ def parsing_milliseconds(body: bytes) -> float:
 async def measure(case: Case, chat: Chat, engine: ScriptedEngine, url: str, token: str) -> str:
     codec = chat.format.codec
     connection = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
-    messages: list[Json] = [{"role": "user", "content": words(case.first_words)}]
+    client = case.client(words(case.first_words))
     costs = []
     readings = []
     with chat.session(Rollout(Prompt(0, {}, {}), 0, 0), with_key=not case.as_gym) as session:
         for turn in range(case.turns):
             reply = f"<think>\n{words(10)}\n</think>\n\n{CALL if case.calls_tools else words(20)}"
             engine.reply = [*codec.encode(reply), max(codec.stop_ids)]
-            body = orjson.dumps({"messages": messages, "tools": TOOLS, "metadata": {ROLLOUT_KEY: session.id}})
-            message, cost = await post(connection, session.key or token, body)
+            body = orjson.dumps(client.body | {"metadata": {ROLLOUT_KEY: session.id}})
+            answer, cost = await post(connection, client.route, session.key or token, body)
             if turn >= case.turns - MEASURED_CALLS:
                 costs.append(cost)
                 readings.append(parsing_milliseconds(body))
-            if case.calls_tools:
-                answer = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": words(30)}
-            else:
-                answer = {"role": "user", "content": words(50)}
-            messages += [message, answer]
+            client.go_on(answer)
     connection[1].close()
     return (
         f"{case.name}: {engine.prompt_length} tokens, {len(body) / 1e6:.2f} MB, {statistics.median(costs):.2f} ms; "

@@ -5,6 +5,8 @@ from typing import Self
 
 from nemo_rl.gateway.tokens import TokenCodec
 
+_OVERLAP = 32  # tokens
+
 
 @dataclass(frozen=True, slots=True)
 class Piece:
@@ -38,6 +40,20 @@ class Context:
             added.append(Piece(part, codec.encode(part) if lead is None else codec.encode_after(lead, part), boundary))
             lead = boundary
         return type(self)((*self.pieces, *added))
+
+    def running_into(self, text: str, codec: TokenCodec) -> Self | None:
+        """Add `text`, which may change the last few tokens. Returns None if it changes more than those."""
+        if not text:
+            return self
+        *earlier, last = self.pieces
+        if len(last.ids) <= _OVERLAP:
+            return type(self)(tuple(earlier)).with_text(last.text + text, codec, "\n") if earlier else None
+        overlap = codec.decode(last.ids[-_OVERLAP:])
+        ids = codec.encode_after("\n", overlap + text)
+        if not last.text.endswith(overlap) or ids[: _OVERLAP // 2] != last.ids[-_OVERLAP : -_OVERLAP // 2]:
+            return None
+        kept = Piece(last.text.removesuffix(overlap), last.ids[:-_OVERLAP])
+        return type(self)((*earlier, kept, Piece(overlap + text, ids)))
 
     def rewritten(self, own_text: str, text: str, codec: TokenCodec) -> Self:
         """Make the context of `text`. It keeps this one's pieces up to the last boundary before the two differ."""

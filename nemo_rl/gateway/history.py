@@ -1,14 +1,14 @@
 """Finds the earlier call that a request continues by its messages, since most clients drop the token ids."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 from pydantic import ValidationError
 
+from nemo_rl.gateway.bodies import count_while
 from nemo_rl.gateway.context import Context
 from nemo_rl.gateway.requests import Message
 from nemo_rl.types import Json
@@ -29,6 +29,7 @@ class WrittenPrompt:
 class Exchange:
     prompt: WrittenPrompt
     reply_ids: list[int]
+    reply_text: str = ""  # as a client of the completions API gets it
 
 
 @dataclass(frozen=True)
@@ -57,24 +58,22 @@ class History:
         self._last_path = [_Node()]  # the root, and the node after each of those messages
 
     def read(self, sent: list[Any]) -> list[Any]:
-        """Validate a request's messages, but for those that the last request began with too.
+        """Validate a request's messages, but for the very objects that the last request began with too.
 
         Any from an invalid one on are returned as they are, so that reading the request reports it.
         """
-        shared = _count_while(operator.eq, sent, self._last_sent)
+        shared = count_while(operator.is_, sent, self._last_sent)
         del self._last_sent[shared:], self._last_read[shared:]
         with suppress(ValidationError):
             for given in sent[shared:]:
                 message = Message.model_validate(given)
-                if any(isinstance(call.function.arguments, dict) for call in message.tool_calls or ()):
-                    break  # To Python true equals 1, so equal objects may be different arguments.
                 self._last_sent.append(given)
                 self._last_read.append(message)
         return self._last_read + sent[len(self._last_read) :]
 
     def look_up(self, messages: Sequence[Message]) -> Lookup:
         path = self._last_path
-        del path[_count_while(operator.is_, messages, self._last_looked_up) + 1 :]
+        del path[count_while(operator.is_, messages, self._last_looked_up) + 1 :]
         for message in messages[len(path) - 1 :]:
             children = path[-1].children
             key = _identity(message)
@@ -82,10 +81,6 @@ class History:
         self._last_looked_up = messages
         count = next((count for count in reversed(range(len(messages))) if path[count].exchanges), 0)
         return Lookup(path[-1].exchanges, path[count].exchanges, count)
-
-
-def _count_while(same: Callable[[Any, Any], bool], one: Sequence[Any], other: Sequence[Any]) -> int:
-    return sum(takewhile(bool, map(same, one, other)))
 
 
 def _identity(message: Message) -> Hashable:

@@ -160,7 +160,7 @@ class ChatRequest(CompletionOptions):
     @classmethod
     def _drop_old_prompt_ids(cls, messages: Any) -> Any:
         """Keep only the last reply's prompt ids. Gym sends those of every turn, which is quadratic in the turns."""
-        if not isinstance(messages, list):
+        if not isinstance(messages, list) or dict not in map(type, messages):
             return messages
         replies = [i for i, each in enumerate(messages) if isinstance(each, dict) and each.get("generation_token_ids")]
         kept = list(messages)

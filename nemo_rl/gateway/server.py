@@ -160,7 +160,8 @@ async def _body(http: web.Request) -> Any:
     try:
         if (http.content_length or 0) > MAX_REQUEST_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES)
-        return orjson.loads(await http.read())
+        parse = http[_KEYED_SESSION].bodies.parse if _KEYED_SESSION in http else orjson.loads
+        return parse(await http.read())
     except web.HTTPRequestEntityTooLarge:
         raise InvalidRequestError(f"the request is larger than {MAX_REQUEST_BYTES} bytes") from None
     except (orjson.JSONDecodeError, web.RequestPayloadError) as error:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from nemo_rl.gateway.apis.response_items import ItemReader
+from nemo_rl.gateway.bodies import BodyParser
 from nemo_rl.gateway.chat_format import EncodedPrompt
 from nemo_rl.gateway.context import Context
 from nemo_rl.gateway.history import Exchange, History
@@ -60,6 +62,8 @@ class Session:
         self.key = key  # its own bearer token, if it has one
         self.group = group
         self.for_training = for_training
+        self.bodies = BodyParser()
+        self.items = ItemReader()
         self.history = History()
         self.routes = routes  # under router replay
         self.error: str | None = None  # Gym 0.4.0 does not pass the text of a 500 on
@@ -192,6 +196,6 @@ def _record(completion: Completion) -> _Record:
     """Make a reply's record, and put the reply in the history, where a later call can find it."""
     prompt = completion.prompt
     turn = completion.turn
-    prompt.exchanges.append(Exchange(prompt.written, turn.generation.token_ids))
+    prompt.exchanges.append(Exchange(prompt.written, turn.generation.token_ids, completion.raw.text))
     context = prompt.written.context
     return _Record(context, turn.generation, turn.routes, completion.text, completion.truncated)

@@ -19,6 +19,7 @@ from nemo_rl.gateway.window import Continued
 from nemo_rl.gateway.writer import Conversation, PromptText, PromptWriter
 
 _REMEMBERED_PROMPTS = 100_000
+_LONGEST_STOP = 32  # tokens
 
 
 class Splicer:
@@ -64,8 +65,9 @@ class Splicer:
         if not text.startswith(earlier_text):
             return None
         head = PromptText(earlier_text, exchange.prompt.in_thought)
+        raw = self._reader.read(exchange.reply_ids, head.in_thought)
         try:
-            tail = self._text_after_reply(continued, head)
+            tail = self._text_after_reply(continued, head, raw.cut_off)
         except InvalidRequestError:  # The template took the request itself, and rejects only a stand-in.
             return None
         if tail is None:
@@ -73,7 +75,6 @@ class Splicer:
         turn_end = self._turn_end.match(tail)
         rest = tail[turn_end.end() :] if turn_end else tail
         turn = text[len(head.text) : len(text) - len(rest)]
-        raw = self._reader.read(exchange.reply_ids, head.in_thought)
         if not (text.endswith(rest) and self._keeps_thought(raw, turn)):
             return None
 
@@ -114,25 +115,40 @@ class Splicer:
         return context
 
     def splice_text(self, text: str, exchanges: Sequence[Exchange]) -> Context | None:
-        """Splice a raw prompt on the latest exchange whose prompt and reply it starts with."""
+        """Splice a raw prompt on the latest exchange whose prompt and reply it starts with, or else whose prompt."""
+        without_reply = None
         for exchange in reversed(exchanges):
-            earlier_text = exchange.prompt.context.text()
+            context = exchange.prompt.context
+            earlier_text = context.text()
             if not text.startswith(earlier_text):
                 continue
-            reply = self._codec.decode(exchange.reply_ids)
-            if text.startswith(reply, len(earlier_text)):
-                context = exchange.prompt.context.with_piece(Piece(reply, exchange.reply_ids))
-                return context.with_text(text[len(earlier_text) + len(reply) :], self._codec, "\n")
+            rest = text[len(earlier_text) :]
+            if reply := self._reply_at_start(rest, exchange):
+                return context.with_piece(reply).with_text(rest[len(reply.text) :], self._codec, "\n")
+            without_reply = without_reply or (context, rest)
+        return without_reply[0].running_into(without_reply[1], self._codec) if without_reply else None
+
+    def _reply_at_start(self, text: str, exchange: Exchange) -> Piece | None:
+        """Find the reply that `text` starts with. It may lack its stop token or string, which no client is sent."""
+        if not text.startswith(exchange.reply_text):
+            return None
+        for length in range(len(exchange.reply_ids), 0, -1)[:_LONGEST_STOP]:
+            ids = exchange.reply_ids[:length]
+            if text.startswith(reply := self._codec.decode(ids)):
+                return Piece(reply, ids)
         return None
 
     def _parse(self, raw: RawReply, request: ChatRequest) -> Reply:
         """Parse an earlier reply. It may have called a tool that this request's reply must not."""
         return self._reader.parse(raw, request.model_copy(update={"tool_choice": ToolChoice()}))
 
-    def _text_after_reply(self, continued: Continued, head: PromptText) -> str | None:
+    def _text_after_reply(self, continued: Continued, head: PromptText, cut_off: bool) -> str | None:
         request = continued.conversation.request
+        from_stop = self._text_from_stop(request, continued.index, head, continued.prompt.text)
         if request.messages[continued.index].tool_calls and self._abilities.results_need_calls:
-            return self._text_after_calls(request, continued.index, head, continued.prompt.text)
+            return from_stop  # No stand-in for the reply can show it.
+        if from_stop and not cut_off:  # A reply that was cut off also needs what stands before the stop token.
+            return from_stop
         return self._writer.text_after_reply(continued.conversation, continued.index)
 
     def _stands_in(self, stop_id: int, written_stop: str | None) -> bool:
@@ -147,8 +163,8 @@ class Splicer:
     def _is_same_prompt(self, text: str, ids: list[int]) -> bool:
         return _fingerprint(text, ids) in self._spliced or self._codec.encode(text) == ids
 
-    def _text_after_calls(self, request: ChatRequest, index: int, head: PromptText, text: str) -> str | None:
-        """Give the text from the stop token that ends the calls at `index`, where no stand-in can show it."""
+    def _text_from_stop(self, request: ChatRequest, index: int, head: PromptText, text: str) -> str | None:
+        """Give the text from the stop token that ends the reply at `index`, if the prompt shows which that is."""
         stop = self._stop.search(text, len(head.text))
         if stop is None:
             return None

@@ -1,12 +1,14 @@
 """The Responses API has an item for each of a reply's thinking, text and calls. A chat has one message for them all."""
 
+import operator
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Discriminator, Tag
+from pydantic import BaseModel, Discriminator, Tag, TypeAdapter
 
-from nemo_rl.gateway.requests import Call, Function, Message, Text
+from nemo_rl.gateway.bodies import count_while
+from nemo_rl.gateway.requests import Call, Function, Items, Message, Text
 from nemo_rl.types import Json
 
 
@@ -42,6 +44,30 @@ type Item = Annotated[
     | Annotated[ResultItem, Tag("function_call_output")],
     Discriminator(_type_of),
 ]
+
+
+_read_items = TypeAdapter[list[Item]](Items[Item]).validate_python
+
+
+class ItemReader:
+    """Turns the `input` of a rollout's requests into messages, and reuses those that the last request began with."""
+
+    def __init__(self) -> None:
+        self._last_sent: Sequence[Any] = ()
+        self._last_read: list[Message] = []
+        self._ends = [(0, 0)]  # the items and the messages of each earlier request that the last one continues
+
+    def read(self, sent: Sequence[Any]) -> list[Message]:
+        """Raises `ValidationError`, which counts from the first item that is new."""
+        shared = count_while(operator.is_, sent, self._last_sent)
+        while self._ends[-1][0] > shared:
+            self._ends.pop()
+        items, messages = self._ends[-1]
+        self._last_read = self._last_read[:messages] + as_messages(_read_items(sent[items:]))
+        self._last_sent = sent
+        if len(sent) > items and self._last_read[-1].role != "assistant":  # A later item could add to a reply.
+            self._ends.append((len(sent), len(self._last_read)))
+        return self._last_read
 
 
 def as_messages(items: Sequence[Item]) -> list[Message]:

@@ -1,10 +1,11 @@
 """`POST /v1/responses`, which is answered as the chat request that says the same."""
 
 import time
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from nemo_rl.gateway.apis.answer import Answer
 from nemo_rl.gateway.apis.chat_completions import assistant_message
@@ -56,8 +57,8 @@ class ResponseRequest(Options):
 
 
 async def answer(body: Any, session: Session, chat: Chat) -> Answer:
-    request = read_as(ResponseRequest, body)
-    history = _earlier_messages(request.previous_response_id, session) + as_messages(request.input)
+    request, messages = _read(body, session)
+    history = _earlier_messages(request.previous_response_id, session) + messages
     if not history and not request.instructions:
         raise InvalidRequestError("input: it is empty")
     chat_request = _as_chat(request, history)
@@ -73,6 +74,15 @@ async def answer(body: Any, session: Session, chat: Chat) -> Answer:
     if request.stream:
         return Answer.in_events([completion], events_of(response))
     return Answer.whole([completion], response)
+
+
+def _read(body: Any, session: Session) -> tuple[ResponseRequest, list[Message]]:
+    """Validate a request, and give its `input` as messages."""
+    if isinstance(body, dict) and isinstance(body.get("input"), list):
+        with suppress(ValidationError):  # Reading the whole request says which item it is.
+            return read_as(ResponseRequest, body | {"input": []}), session.items.read(body["input"])
+    request = read_as(ResponseRequest, body)
+    return request, as_messages(request.input)
 
 
 def _earlier_messages(response_id: str | None, session: Session) -> list[Message]:
