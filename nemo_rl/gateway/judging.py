@@ -75,20 +75,20 @@ class NoJudge:
 
 
 class JudgeKeys:
-    """Keys for reward functions, which reach the judge and nothing else."""
+    """Keys for functions with a `judge` parameter, which reach the judge and nothing else."""
 
     def __init__(self, gateway_url: str) -> None:
-        self.base_url = gateway_url + JUDGE_ROUTES
+        self._base_url = gateway_url + JUDGE_ROUTES
         self._keys = Keys[JudgeCalls]()
 
     @contextmanager
-    def issue(self) -> Iterator[str]:
-        """Give a key for one call of a function. Leaving raises `RolloutError` if a call with that key has failed."""
+    def issue(self) -> Iterator[dict[str, str]]:
+        """Give a client's settings for one call of a function. Leaving raises `RolloutError` if the judge failed it."""
         key = f"sk-judge-{secrets.token_urlsafe(24)}"
         calls = JudgeCalls()
         try:
             with self._keys.held(key, calls):
-                yield key
+                yield {"base_url": self._base_url, "api_key": key}
         finally:
             calls.end()
         calls.require_success()

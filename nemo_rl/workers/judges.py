@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
-from nemo_rl.concurrency import together
+from nemo_rl.concurrency import both, together
 from nemo_rl.placement.places import Place
+from nemo_rl.placement.plan import Plan
 from nemo_rl.types import EngineSpec, Generation, GenerationRequest
 from nemo_rl.workers.cluster import Cluster
 from nemo_rl.workers.handles import EngineHandle, WorkerDiedError
@@ -61,3 +62,16 @@ class JudgeEngines:
         await engine.import_engine(spec.config.policy.generation.backend)
         await engine.start_engine(spec)
         return engine
+
+
+async def start_with_judge[W](workers: Awaitable[W], cluster: Cluster, plan: Plan) -> tuple[W, JudgeEngines]:
+    """Start the plan's judges, which may be none, beside the other `workers`."""
+    everyone = len(plan.ranks) + len(plan.replicas) + len(plan.judges)
+    threads = max(sum(node.cores for node in cluster.nodes) // everyone, 1)
+    engines = JudgeEngines(cluster, plan.judges, threads)
+    if cluster.in_process:
+        started = await workers
+        await engines.start()
+    else:
+        started, _ = await both(workers, engines.start())
+    return started, engines

@@ -1,12 +1,13 @@
 """`env.agent`: the user's function plays the rollout against the gateway, and returns its reward."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 from urllib.parse import urlsplit
 
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.environments.python.agent_pool import AgentPool, start_agent_pool
+from nemo_rl.environments.python.extras import Supplier
 from nemo_rl.environments.scores import with_reward
 from nemo_rl.errors import ContextOverflowError, RolloutError
 from nemo_rl.gateway.chat import Chat
@@ -20,12 +21,13 @@ _NO_CALL = "the agent returned without a reply from the model. It must call `cli
 class AgentEnvironment:
     """Gives each rollout's agent a key to the gateway, which records the turns."""
 
-    def __init__(self, config: EnvConfig, gateway_url: str, chat: asyncio.Future[Chat], children: Children) -> None:
+    def __init__(self, config: EnvConfig, gateway_url: str, chat: asyncio.Future[Chat], children: Children, suppliers: Mapping[str, Supplier] | None = None) -> None:
         """`chat` arrives once the engines are up."""
         self._config = config
         self._gateway_url = gateway_url
         self._chat = chat
         self._children = children
+        self._suppliers = suppliers or {}
         self._agents: asyncio.Future[AgentPool] = asyncio.Future()
         self._stack = AsyncExitStack()
 
@@ -35,7 +37,7 @@ class AgentEnvironment:
     async def start(self) -> None:
         host = urlsplit(self._gateway_url).hostname
         assert host
-        self._agents.set_result(await start_agent_pool(self._config, host, self._children, self._stack))
+        self._agents.set_result(await start_agent_pool(self._config, host, self._children, self._stack, self._suppliers))
 
     async def run(self, rollout: Rollout) -> Outcome:
         sessions: list[Session] = []  # the latest; a play that a neighbour has spoilt is forgotten
@@ -58,6 +60,7 @@ class AgentEnvironment:
         if not turns:
             raise RolloutError(f"the agent got no reply from the model: {session.error}" if session.error else _NO_CALL)
         try:
+            session.judge_calls.require_success()
             return with_reward(Outcome(turns, 0.0, session.truncated, text=session.text), returned, "the agent")
         except RolloutError as error:
             raise RolloutError(self._children.redact(str(error))) from None

@@ -4,14 +4,19 @@ import asyncio
 import logging
 import math
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from nemo_rl.concurrency import cancel
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.environments.python.agent_process import AgentProcess, CrowdedError, Seat
+from nemo_rl.environments.python.extras import Supplier, require_supplied, supplying
+from nemo_rl.environments.python.programs import find_programs
 from nemo_rl.environments.python.process_pool import MAX_STANDING, memory_limit, processes_that_fit
 from nemo_rl.environments.python.user_process import Loaded, LoadError, Spawner, start_spawner, user_env
 from nemo_rl.errors import InputError, RolloutError
@@ -24,6 +29,8 @@ log = logging.getLogger(__name__)
 _SCRIPT = Path(__file__).with_name("agent_spawner.py")
 _USUAL_CROWD = 256
 _THINNING = 8
+_SWEEP_EVERY_S = 0.5
+_SWEEP_SHARE = 0.02  # of the driver's time, at most
 # Left alone, openai-agents posts a trace of every rollout to its makers. A variable that the user has set wins.
 _NO_TRACING = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
@@ -35,9 +42,11 @@ _NO_TRACING = {
 class AgentPool:
     """Seats each agent in the emptiest process. It starts one for each core, and more only if those have no room."""
 
-    def __init__(self, spawner: Spawner, first: Loaded, config: EnvConfig) -> None:
+    def __init__(self, spawner: Spawner, first: Loaded, config: EnvConfig, suppliers: Mapping[str, Supplier]) -> None:
         self._spawner = spawner
         self._config = config
+        self._extras = first.about["extras"]
+        self._suppliers = suppliers
         self._standing = min(count_cores(), MAX_STANDING)
         self._memory = memory_limit()
         self._bytes_each = first.private_bytes
@@ -47,6 +56,8 @@ class AgentPool:
         loading: asyncio.Future[Loaded] = asyncio.Future()
         loading.set_result(first)
         self._processes = [AgentProcess(loading, config.rollout_timeout_s, self._changed.set)]
+        self._may_have_programs = asyncio.Event()
+        self._sweeping = asyncio.create_task(self._keep_sweeping())
 
     async def play(self, base_url: str, new_key: Callable[[], AbstractContextManager[str]], row: Json) -> Any:
         """Return what the agent does, or raise `RolloutError`.
@@ -57,21 +68,49 @@ class AgentPool:
         max_crowd = max(_USUAL_CROWD, math.ceil(self._config.max_concurrency / self._limit()))
         while True:
             try:
-                with new_key() as api_key:
+                with new_key() as api_key, supplying(self._extras, self._suppliers) as extras:
                     process, seat = await self._take_seat(max_crowd)
-                    answer = await process.play(seat, (base_url, api_key, row))
+                    answer = await process.play(seat, (base_url, api_key, row, extras))
+                    if "error" in answer:
+                        raise RolloutError(answer["error"])
+                    return answer["result"]
             except CrowdedError as error:
                 self._warn_of_crowding(error)
                 max_crowd = max(1, error.crowd // _THINNING)
-                continue
             except LoadError as error:
                 raise RolloutError(f"the agent cannot be loaded again: {error}") from None
-            if "error" in answer:
-                raise RolloutError(answer["error"])
-            return answer["result"]
+            finally:
+                self._may_have_programs.set()
 
     async def close(self) -> None:
-        await cancel([process.serving for process in self._processes])
+        await cancel([self._sweeping, *(process.serving for process in self._processes)])
+
+    async def _keep_sweeping(self) -> None:
+        """End the programs that agents leave behind, by ending their processes once the neighbours have finished."""
+        has_warned = False
+        while True:
+            await self._may_have_programs.wait()
+            self._may_have_programs.clear()
+            start = time.thread_time()
+            if self._sweep() and not has_warned:
+                has_warned = True
+                log.warning(
+                    "agent: a program has outlived its rollout, so the agent's process is replaced. "
+                    "A program that rollouts share should be started when the agent's file is imported."
+                )
+            await asyncio.sleep(max(_SWEEP_EVERY_S, (time.thread_time() - start) / _SWEEP_SHARE))
+
+    def _sweep(self) -> bool:
+        running = {each.loaded.handle.pid: (each, each.loaded) for each in self._processes if each.loaded}
+        from_import = [pid for _, loaded in running.values() for pid in loaded.about["programs"]]
+        programs: dict[int, set[psutil.Process]] = {}
+        for reaper in {loaded.reaper for _, loaded in running.values()}:  # A spawner that has died is started again.
+            pids = [pid for pid, (_, loaded) in running.items() if loaded.reaper == reaper]
+            programs |= find_programs(reaper, pids, from_import)
+        if any(programs.values()):
+            self._may_have_programs.set()
+        retired = [process.retire_if_left_behind(programs[pid]) for pid, (process, _) in running.items()]
+        return any(retired)
 
     async def _take_seat(self, max_crowd: int) -> tuple[AgentProcess, Seat]:
         async with self._queue:
@@ -107,7 +146,7 @@ class AgentPool:
 
 
 async def start_agent_pool(
-    config: EnvConfig, gateway_host: str, children: Children, stack: AsyncExitStack
+    config: EnvConfig, gateway_host: str, children: Children, stack: AsyncExitStack, suppliers: Mapping[str, Supplier]
 ) -> AgentPool:
     """Return once one process has loaded `env.agent`. Closing `stack` ends them all."""
     assert config.agent
@@ -117,8 +156,9 @@ async def start_agent_pool(
         first = await spawner.spawn()
     except LoadError as error:
         raise InputError(children.redact(f"env.agent: cannot load {config.agent}: {error}")) from None
-    pool = AgentPool(spawner, first, config)
+    pool = AgentPool(spawner, first, config, suppliers)
     stack.push_async_callback(pool.close)
+    require_supplied(first.about["needs"], suppliers, "the agent")
     return pool
 
 

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 import psutil
@@ -51,7 +50,8 @@ class AgentProcess:
         self._loading = loading
         self._timeout_s = timeout_s
         self._on_change = on_change
-        self._numbers = count()
+        self._seats_taken = 0
+        self._programs: dict[psutil.Process, int] = {}  # how many seats had been taken when each was first seen
         self._retired = False
         self._awaits_pong = False
         self._silent_s = 0.0
@@ -60,11 +60,27 @@ class AgentProcess:
         self.serving = asyncio.create_task(self._serve())
 
     @property
+    def loaded(self) -> Loaded | None:
+        """The process, from when it has loaded the agent until it ends."""
+        if not (self.alive and self._loading.done()) or self._loading.exception():
+            return None
+        return self._loading.result()
+
+    @property
     def private_bytes(self) -> int:
         """The memory that another such process would take again."""
-        if not (self.alive and self._loading.done()) or self._loading.exception():
-            return 0
-        return self._loading.result().private_bytes
+        return self.loaded.private_bytes if self.loaded else 0
+
+    def retire_if_left_behind(self, programs: set[psutil.Process]) -> bool:
+        """Take note of its programs. Retire, and say so, if one has outlived every agent that may have started it."""
+        oldest_seat = min(self.seats, default=self._seats_taken)
+        is_left_behind = any(self._programs[each] <= oldest_seat for each in programs & self._programs.keys())
+        self._programs = {each: self._programs.get(each, self._seats_taken) for each in programs}
+        if is_left_behind:
+            self._retired = True
+            if not self.seats:
+                self._ending.set()
+        return is_left_behind
 
     def has_room(self, max_crowd: int) -> bool:
         if self._retired:
@@ -72,7 +88,8 @@ class AgentProcess:
         return len(self.seats) < min([max_crowd, *(seat.max_crowd for seat in self.seats.values())])
 
     def take_seat(self, max_crowd: int) -> Seat:
-        seat = Seat(next(self._numbers), max_crowd)
+        seat = Seat(self._seats_taken, max_crowd)
+        self._seats_taken += 1
         self.seats[seat.number] = seat
         for each in self.seats.values():
             each.crowd = max(each.crowd, len(self.seats))

@@ -1,13 +1,15 @@
 """Finds the programs that an agent has started, though its process is shared and they may have left its tree.
 
 Each inherits a variable that names the process and the call. The reaper adopts orphans, so all stay below it.
+Only `subprocess` lets a program be marked with its call. One that is started in any other way, or from a thread of
+the agent's own, may serve several calls, as a pool's workers do. It is known by its process, and ends with that.
 """
 
 import functools
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -61,6 +63,33 @@ def own_programs(number: int, reaper: psutil.Process) -> Iterator[None]:
 def kill_programs(reaper: psutil.Process, pid: int) -> None:
     """Kill all the programs of the process `pid`, which may be dead already."""
     _kill_all(reaper, _owner(pid), group=pid)
+
+
+def find_programs(
+    reaper: psutil.Process, pids: Collection[int], spared: Collection[int] = ()
+) -> dict[int, set[psutil.Process]]:
+    """Return the living programs of each of the processes `pids`, but for `spared` and what those have started."""
+    programs: dict[int, set[psutil.Process]] = {pid: set() for pid in pids}
+    owners: dict[int, int | None] = {pid: pid for pid in pids} | dict.fromkeys(spared)
+    with suppress(psutil.Error):
+        for process in reaper.children(recursive=True):  # A parent comes before its children.
+            with suppress(psutil.Error, OSError):
+                if process.pid in owners or process.status() == psutil.STATUS_ZOMBIE:
+                    continue
+                parent = process.ppid()
+                if parent in owners:
+                    owners[process.pid] = owners[parent]
+                elif (marked := _marked_with(process)) in programs:
+                    owners[process.pid] = marked
+                if owner := owners.get(process.pid):
+                    programs[owner].add(process)
+    return programs
+
+
+def _marked_with(orphan: psutil.Process) -> int:
+    """Return the pid in a process's variable, or else its group."""
+    marked = orphan.environ().get(_OWNER, "").partition(":")[0]
+    return int(marked) if marked.isdecimal() else os.getpgid(orphan.pid)
 
 
 def _owner(*numbers: int) -> str:
