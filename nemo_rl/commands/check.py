@@ -14,7 +14,7 @@ from nemo_rl.commands.golds import GoldCount, count_unrewarded_golds, function_f
 from nemo_rl.commands.memory import check_memory
 from nemo_rl.commands.prefetch import missing_offline
 from nemo_rl.concurrency import in_thread
-from nemo_rl.config.schema import Config, PolicyConfig
+from nemo_rl.config.schema import Config, JudgeConfig, PolicyConfig
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.data.hub import hub_model
 from nemo_rl.data.prompts import Prompts, load_prompts
@@ -26,6 +26,7 @@ from nemo_rl.gateway.chat_format import ChatFormat
 from nemo_rl.gateway.description import describe_format
 from nemo_rl.gateway.requests import InvalidRequestError, read_request
 from nemo_rl.job import Job
+from nemo_rl.judge.model import JudgeModel, load_judge_info
 from nemo_rl.run import DriverModel, StartedModel, load_model_info, require_back_ends, start_rollouts
 from nemo_rl.types import ModelInfo
 
@@ -60,6 +61,9 @@ class _Check(Job):
         data = {"training": train, "validation": validation} if validation else {"training": train}
         model = await in_thread(lambda: load_model_info(config.policy, needs_weights=False))
         self._say("model", _describe_model(model.files.info, config.policy))
+        judge = await in_thread(lambda: load_judge_info(config, needs_weights=False))
+        if config.judge.model_name:
+            self._say("judge", _describe_judge(judge, config.judge))
 
         context = config.policy.max_total_sequence_length
         uses_gym = config.env.name == "nemo_gym"
@@ -70,7 +74,7 @@ class _Check(Job):
                 self._say(f"{name} data", _measure_prompts(prompts, model.chat_format, context, uses_gym))
         self._say("chat template", Finding(describe_format(model.chat_format)))
         self._say("back ends", _find_back_ends(config.policy))
-        self._say("environment", await self._play_first_row(train, validation, model))
+        self._say("environment", await self._play_first_row(train, validation, model, judge))
         if config.env.is_one_reply:
             await self._try_golds(data)
 
@@ -79,12 +83,15 @@ class _Check(Job):
             self.has_problem = True
         print(self.redact(finding.line(topic)), flush=True)
 
-    async def _play_first_row(self, train: Prompts, validation: Prompts | None, model: DriverModel) -> Finding:
+    async def _play_first_row(self, train: Prompts, validation: Prompts | None, model: DriverModel, judge: JudgeModel | None) -> Finding:
         """Start the real environment, and play one row with a fixed reply."""
         engine = FixedReplyEngine(model.files.tokenizer, model.files.info)
 
         async def start_model() -> StartedModel[None]:
-            return StartedModel(model, engine, workers=None)
+            if not judge:
+                return StartedModel(model, engine, workers=None)
+            stand_in = FixedReplyEngine(judge.files.tokenizer, judge.files.info)
+            return StartedModel(model, engine, workers=None, judge=judge.served_by(stand_in, self.config))
 
         try:
             runner, _ = await start_rollouts(self, start_model, [validation, train])
@@ -95,6 +102,9 @@ class _Check(Job):
         text = episode.error or f"{reply} earns {episode.env_reward:g}"
         if self.config.env.agent and episode.turns:
             text += f", in {episode.turns} {'turn' if episode.turns == 1 else 'turns'}"
+        if judge:  # A reward may well refuse a verdict that it cannot read.
+            text = f"with a judge that gives a fixed reply, {text}"
+            return Finding(f"row 0: {text}", "warning" if episode.status == "failed" else "ok")
         return Finding(f"row 0: {text}", "PROBLEM" if episode.status == "failed" else "ok")
 
     async def _try_golds(self, data: dict[str, Prompts]) -> None:
@@ -121,6 +131,14 @@ def _describe_model(info: ModelInfo, policy: PolicyConfig) -> Finding:
     if info.fingerprint or hub_model(policy.model_name):
         return Finding(text)
     return Finding(f"{text}, but {info.path} has no safetensors weights, which a run needs", "warning")
+
+
+def _describe_judge(served: JudgeModel | None, config: JudgeConfig) -> Finding:
+    if not served:
+        return Finding(f"{config.model_name}, at {config.url}")
+    info = served.files.info
+    size = f"{info.num_parameters / 1e6:,.0f}M parameters"
+    return Finding(f"{info.family}, {size}, with a context of {config.max_total_sequence_length}")
 
 
 def _describe_missing(missing: list[str]) -> Finding:

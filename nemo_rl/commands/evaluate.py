@@ -21,6 +21,8 @@ from nemo_rl.environments.gym.data import locate_data
 from nemo_rl.environments.python.environment import require_playable
 from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.job import Job
+from nemo_rl.judge.model import load_judge_info
+from nemo_rl.workers.judges import start_with_judge
 from nemo_rl.placement.plan import make_plan
 from nemo_rl.run import StartedModel, load_model_info, require_back_ends, start_rollouts
 from nemo_rl.tracking.files import RunFolder
@@ -87,8 +89,10 @@ class _Evaluation(Job):
             reserve_cluster(self.config.cluster, self.config.policy, self.children, cleanup),
         )
         require_playable(model.chat_format, [prompts])
-        replicas = await start_engines(cluster, make_plan(self.config, model.files.info, cluster.nodes, trains=False))
-        return StartedModel(model, engine=replicas, workers=replicas)
+        judge = await in_thread(load_judge_info, self.config)
+        plan = make_plan(self.config, model.files.info, cluster.nodes, judge.files.info if judge else None, trains=False)
+        replicas, judge_engines = await start_with_judge(start_engines(cluster, plan), cluster, plan)
+        return StartedModel(model, replicas, replicas, judge.served_by(judge_engines, self.config) if judge else None)
 
 
 def summarise(groups: Sequence[Group], scoring: Scoring = _PLAIN_SCORING) -> Json:

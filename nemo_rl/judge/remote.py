@@ -56,7 +56,7 @@ class RemoteJudge:
                     await asyncio.sleep(min(max(pause, error.retry_after_s), _LONGEST_PAUSE_S))
                 attempt += 1
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._http.close()
 
     async def _post(self, url: str, content: bytes) -> JudgeReply:

@@ -10,8 +10,6 @@ from contextlib import AbstractContextManager, AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from nemo_rl.concurrency import cancel
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.environments.python.agent_process import AgentProcess, CrowdedError, Seat
@@ -103,10 +101,7 @@ class AgentPool:
     def _sweep(self) -> bool:
         running = {each.loaded.handle.pid: (each, each.loaded) for each in self._processes if each.loaded}
         from_import = [pid for _, loaded in running.values() for pid in loaded.about["programs"]]
-        programs: dict[int, set[psutil.Process]] = {}
-        for reaper in {loaded.reaper for _, loaded in running.values()}:  # A spawner that has died is started again.
-            pids = [pid for pid, (_, loaded) in running.items() if loaded.reaper == reaper]
-            programs |= find_programs(reaper, pids, from_import)
+        programs = find_programs(self._spawner.child.reaper, running, from_import)
         if any(programs.values()):
             self._may_have_programs.set()
         retired = [process.retire_if_left_behind(programs[pid]) for pid, (process, _) in running.items()]

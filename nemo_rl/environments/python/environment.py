@@ -2,11 +2,12 @@
 
 import asyncio
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.data.prompts import Prompts
+from nemo_rl.environments.python.extras import Supplier
 from nemo_rl.environments.python.reward_pool import RewardPool, start_reward_pool
 from nemo_rl.errors import ContextOverflowError, InputError, RolloutError
 from nemo_rl.gateway.chat import Chat
@@ -19,11 +20,12 @@ from nemo_rl.types import Json, Outcome, Rollout
 class PythonEnvironment:
     """Samples one reply to each prompt, and has the user's reward functions score it."""
 
-    def __init__(self, config: EnvConfig, chat: asyncio.Future[Chat], children: Children) -> None:
+    def __init__(self, config: EnvConfig, chat: asyncio.Future[Chat], children: Children, suppliers: Mapping[str, Supplier]) -> None:
         """`chat` arrives once the engines are up."""
         self._config = config
         self._chat = chat
         self._children = children
+        self._suppliers = suppliers
         self._rewards: asyncio.Future[RewardPool] = asyncio.Future()
         self._stack = AsyncExitStack()
 
@@ -31,7 +33,7 @@ class PythonEnvironment:
         return "the engine and the reward function"
 
     async def start(self) -> None:
-        self._rewards.set_result(await start_reward_pool(self._config, self._children, self._stack))
+        self._rewards.set_result(await start_reward_pool(self._config, self._children, self._stack, self._suppliers))
 
     async def run(self, rollout: Rollout) -> Outcome:
         chat = self._chat.result()

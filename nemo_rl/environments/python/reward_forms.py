@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal, NoReturn
 
-from nemo_rl.environments.python.extras import build_extras, extras_named_by
+from nemo_rl.environments.python.extras import build_extras, extras_named_by, extras_needed_by
 from nemo_rl.environments.python.spawner import Source, is_async, require_signature, signature_of
 from nemo_rl.maths.gold import ANSWER_COLUMNS
 
@@ -25,7 +25,7 @@ class RewardFunctions:
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._functions = [RewardFunction(source.load(), source.name if len(sources) > 1 else "") for source in sources]
-        self.about = [{"form": each.form, "extras": each.extras} for each in self._functions]
+        self.about = [{"form": each.form, "extras": each.extras, "needs": each.needs} for each in self._functions]
 
     def __call__(self, index: int, inputs: Json, extras: Json) -> Any:
         return self._functions[index].call(inputs, extras)
@@ -40,6 +40,7 @@ class RewardFunction:
         self._signature = signature_of(function)
         self.form = _form_of(self._signature)
         self.extras = extras_named_by(self._signature)
+        self.needs = extras_needed_by(self._signature)
         try:
             if self.form == "own":
                 require_signature(function, "text", "row", keywords=self.extras)

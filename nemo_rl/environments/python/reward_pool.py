@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.config.secrets import Redactor
-from nemo_rl.environments.python.extras import Supplier, supplying
+from nemo_rl.environments.python.extras import Supplier, require_supplied, supplying
 from nemo_rl.environments.python.process_pool import ProcessPool
 from nemo_rl.environments.python.reward_forms import Form
 from nemo_rl.environments.python.user_process import LoadError, ProcessDiedError, start_spawner, user_env
@@ -37,6 +37,7 @@ class LoadedFunction:
     part: str | None  # its name, if it is in a list
     form: Form
     extras: Sequence[str]  # the parameters of `extras.py` that it names
+    needs: Sequence[str]  # those of them that have no default
 
     def __str__(self) -> str:
         return f"the reward function {self.part}" if self.part else "the reward function"
@@ -53,6 +54,8 @@ class RewardPool:
         timeout_s: float,
         redact: Redactor,
     ) -> None:
+        for function in functions:
+            require_supplied(function.needs, suppliers, str(function))
         self.functions = functions
         self._caller = caller
         self._suppliers = suppliers
