@@ -7,7 +7,7 @@ import logging
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,9 +34,12 @@ from nemo_rl.errors import InputError
 from nemo_rl.gateway.chat import Chat
 from nemo_rl.gateway.chat_format import ChatFormat
 from nemo_rl.gateway.endpoint import open_endpoint
+from nemo_rl.gateway.judging import JUDGE, Judge, JudgeKeys
 from nemo_rl.gateway.server import Gateway
 from nemo_rl.grpo import grpo
 from nemo_rl.job import Job
+from nemo_rl.judge.model import load_judge_info
+from nemo_rl.judge.remote import RemoteJudge
 from nemo_rl.placement.advice import log_plan
 from nemo_rl.placement.plan import make_plan
 from nemo_rl.protocols import Engine, Environment
@@ -63,6 +66,7 @@ from nemo_rl.types import Episode, ModelInfo
 from nemo_rl.validation import Validator, has_reached_target, warn_of_unplayed_datasets
 from nemo_rl.workers.cluster import reserve_cluster
 from nemo_rl.workers.group import WorkerGroup, start_workers
+from nemo_rl.workers.judges import start_with_judge
 
 if TYPE_CHECKING:
     from nemo_rl.models.files import ModelFiles
@@ -103,6 +107,7 @@ class StartedModel[W]:
     model: DriverModel
     engine: Engine
     workers: W
+    judge: Judge | None = None  # if the run serves one
 
 
 async def start_rollouts[W](
@@ -115,17 +120,19 @@ async def start_rollouts[W](
     job.redact.add(endpoint.token)
     gateway_cleanup = job.add_component("gateway")  # Added first, so that it outlives the environment.
     gateway_cleanup.callback(endpoint.close)
+    judge_keys = JudgeKeys(endpoint.url)
+    suppliers = {JUDGE: judge_keys.issue} if config.judge.model_name else {}
 
     parts = [part for prompts in data if prompts for part in prompts.by_environment()]
 
     def make_environment(env: EnvConfig) -> Environment:
         if env.agent:
-            return AgentEnvironment(env, endpoint.url, chat, job.children)
+            return AgentEnvironment(env, endpoint.url, chat, job.children, suppliers)
         if env.name == "python":
-            return PythonEnvironment(env, chat, job.children)
+            return PythonEnvironment(env, chat, job.children, suppliers)
         gyms_rows = [prompts for each, prompts in parts if each.name == "nemo_gym"]
         agents = {name: where for prompts in gyms_rows for name, where in prompts.agents.items()}
-        served_model = ServedModel.at(endpoint, config.policy, config.grpo.in_flight)
+        served_model = ServedModel.at(endpoint, config.policy, config.grpo.in_flight, bool(config.judge.model_name))
         return GymEnvironment(env, served_model, chat, agents, job.children)
 
     wanted = {env.label: env for env, _ in parts}
@@ -137,7 +144,10 @@ async def start_rollouts[W](
         started = await start_model()
         limits = {"seed": config.grpo.seed, "max_turns": config.grpo.max_rollout_turns}
         chat.set_result(Chat(started.engine, started.model.chat_format, config.policy, **limits))
-        gateway = Gateway(endpoint, chat.result(), config.policy)
+        judge = started.judge
+        if config.judge.url:
+            judge = await gateway_cleanup.enter_async_context(aclosing(RemoteJudge(config.judge, job.redact)))
+        gateway = Gateway(endpoint, chat.result(), config.policy, judge, judge_keys)
         gateway_cleanup.push_async_callback(gateway.close)
         await gateway.start()
         return started
@@ -262,10 +272,12 @@ class Run(Job):
             reserve_cluster(self.config.cluster, self.config.policy, self.children, cleanup),
         )
         require_playable(model.chat_format, [self._prompts, self._validation])
-        plan = make_plan(self.config, model.files.info, cluster.nodes)
+        judge = await in_thread(load_judge_info, self.config)
+        plan = make_plan(self.config, model.files.info, cluster.nodes, judge.files.info if judge else None)
         log_plan(self.config, plan)
-        workers = await start_workers(cluster, plan, checkpoints.latest)
-        return StartedModel(model, workers.engine, workers)
+        workers, judge_engines = await start_with_judge(start_workers(cluster, plan, checkpoints.latest), cluster, plan)
+        served_judge = judge.served_by(judge_engines, self.config) if judge else None
+        return StartedModel(model, workers.engine, workers, served_judge)
 
     async def _train(
         self,

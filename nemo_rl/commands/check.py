@@ -83,7 +83,9 @@ class _Check(Job):
             self.has_problem = True
         print(self.redact(finding.line(topic)), flush=True)
 
-    async def _play_first_row(self, train: Prompts, validation: Prompts | None, model: DriverModel, judge: JudgeModel | None) -> Finding:
+    async def _play_first_row(
+        self, train: Prompts, validation: Prompts | None, model: DriverModel, judge: JudgeModel | None
+    ) -> Finding:
         """Start the real environment, and play one row with a fixed reply."""
         engine = FixedReplyEngine(model.files.tokenizer, model.files.info)
 

@@ -22,7 +22,6 @@ from nemo_rl.environments.python.environment import require_playable
 from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.job import Job
 from nemo_rl.judge.model import load_judge_info
-from nemo_rl.workers.judges import start_with_judge
 from nemo_rl.placement.plan import make_plan
 from nemo_rl.run import StartedModel, load_model_info, require_back_ends, start_rollouts
 from nemo_rl.tracking.files import RunFolder
@@ -34,6 +33,7 @@ from nemo_rl.types import Group, Json
 from nemo_rl.validation import warn_of_unplayed_datasets
 from nemo_rl.workers.cluster import reserve_cluster
 from nemo_rl.workers.group import start_engines
+from nemo_rl.workers.judges import start_with_judge
 from nemo_rl.workers.replicas import Replicas
 
 _PLAIN_SCORING = Scoring()
@@ -90,7 +90,9 @@ class _Evaluation(Job):
         )
         require_playable(model.chat_format, [prompts])
         judge = await in_thread(load_judge_info, self.config)
-        plan = make_plan(self.config, model.files.info, cluster.nodes, judge.files.info if judge else None, trains=False)
+        plan = make_plan(
+            self.config, model.files.info, cluster.nodes, judge.files.info if judge else None, trains=False
+        )
         replicas, judge_engines = await start_with_judge(start_engines(cluster, plan), cluster, plan)
         return StartedModel(model, replicas, replicas, judge.served_by(judge_engines, self.config) if judge else None)
 

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 
 from nemo_rl.concurrency import in_thread, together
-from nemo_rl.config.schema import Config, DataConfig, EnvConfig, PolicyConfig
+from nemo_rl.config.schema import Config, EnvConfig, PolicyConfig
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.data.hub import HubFiles, hub_model, hub_tokenizer
 from nemo_rl.data.sources import find_files, hub_dataset
@@ -37,7 +37,7 @@ async def missing_offline(config: Config, children: Children) -> list[str]:
     return list(dict.fromkeys(missing))
 
 
-async def build_venvs(env: EnvConfig, children: Children, has_judge: bool = False) -> None:
+async def build_venvs(env: EnvConfig, children: Children, has_judge: bool) -> None:
     """Builds the venvs of Gym and its servers, if they run on this machine."""
     if _starts_own_gym(env):
         await GymInstallation(env.nemo_gym, replace(NO_MODEL, has_judge=has_judge), children).build()

@@ -92,7 +92,7 @@ def test_the_baked_venv_is_compiled_has_no_jar_and_serves_uv_run_in_a_mounted_ch
 def test_by_default_every_gym_recipe_is_baked_for_every_release(monkeypatch):
     built = set()
 
-    async def record(env, children):
+    async def record(env, children, has_judge):
         built.add((Path(env.nemo_gym.config_paths[0]).stem, env.nemo_gym.version))
 
     monkeypatch.setattr("nemo_rl.commands.prefetch.build_venvs", record)

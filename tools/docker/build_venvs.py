@@ -29,7 +29,7 @@ def main() -> None:
         for recipe, version in product(gym_recipes, arguments.gym or RELEASES):
             env = recipe.changed({"env.nemo_gym.version": version}).env
             children = Children(log_dir, recipe.cluster.pass_env, Redactor(recipe))
-            asyncio.run(build_venvs(env, children))
+            asyncio.run(build_venvs(env, children, bool(recipe.judge.model_name)))
 
 
 if __name__ == "__main__":

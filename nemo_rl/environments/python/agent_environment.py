@@ -21,7 +21,14 @@ _NO_CALL = "the agent returned without a reply from the model. It must call `cli
 class AgentEnvironment:
     """Gives each rollout's agent a key to the gateway, which records the turns."""
 
-    def __init__(self, config: EnvConfig, gateway_url: str, chat: asyncio.Future[Chat], children: Children, suppliers: Mapping[str, Supplier] | None = None) -> None:
+    def __init__(
+        self,
+        config: EnvConfig,
+        gateway_url: str,
+        chat: asyncio.Future[Chat],
+        children: Children,
+        suppliers: Mapping[str, Supplier] | None = None,
+    ) -> None:
         """`chat` arrives once the engines are up."""
         self._config = config
         self._gateway_url = gateway_url
@@ -37,7 +44,9 @@ class AgentEnvironment:
     async def start(self) -> None:
         host = urlsplit(self._gateway_url).hostname
         assert host
-        self._agents.set_result(await start_agent_pool(self._config, host, self._children, self._stack, self._suppliers))
+        self._agents.set_result(
+            await start_agent_pool(self._config, host, self._children, self._stack, self._suppliers)
+        )
 
     async def run(self, rollout: Rollout) -> Outcome:
         sessions: list[Session] = []  # the latest; a play that a neighbour has spoilt is forgotten

@@ -14,8 +14,8 @@ from nemo_rl.concurrency import cancel
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.environments.python.agent_process import AgentProcess, CrowdedError, Seat
 from nemo_rl.environments.python.extras import Supplier, require_supplied, supplying
-from nemo_rl.environments.python.programs import find_programs
 from nemo_rl.environments.python.process_pool import MAX_STANDING, memory_limit, processes_that_fit
+from nemo_rl.environments.python.programs import find_programs
 from nemo_rl.environments.python.user_process import Loaded, LoadError, Spawner, start_spawner, user_env
 from nemo_rl.errors import InputError, RolloutError
 from nemo_rl.placement.nodes import count_cores

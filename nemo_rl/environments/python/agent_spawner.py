@@ -31,9 +31,15 @@ class Agent:
         extras = extras_named_by(signature)
         require_signature(self._function, "client", "row", keywords=extras)
         [programs] = find_programs(self._reaper, [os.getpid()]).values()  # Those of the import serve all calls.
-        self.about = {"extras": extras, "needs": extras_needed_by(signature), "programs": [each.pid for each in programs]}
+        self.about = {
+            "extras": extras,
+            "needs": extras_needed_by(signature),
+            "programs": [each.pid for each in programs],
+        }
 
-    async def __call__(self, number: int, base_url: str, api_key: str, row: dict[str, Any], described_extras: dict[str, Any]) -> Any:
+    async def __call__(
+        self, number: int, base_url: str, api_key: str, row: dict[str, Any], described_extras: dict[str, Any]
+    ) -> Any:
         extras = build_extras(described_extras, is_async(self._function))
         http = openai.DefaultAsyncHttpxClient(verify=self._tls, trust_env=False)
         # The rollout has a time limit. One for each call would only repeat those that queue at the engine.

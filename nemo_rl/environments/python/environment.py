@@ -20,7 +20,9 @@ from nemo_rl.types import Json, Outcome, Rollout
 class PythonEnvironment:
     """Samples one reply to each prompt, and has the user's reward functions score it."""
 
-    def __init__(self, config: EnvConfig, chat: asyncio.Future[Chat], children: Children, suppliers: Mapping[str, Supplier]) -> None:
+    def __init__(
+        self, config: EnvConfig, chat: asyncio.Future[Chat], children: Children, suppliers: Mapping[str, Supplier]
+    ) -> None:
         """`chat` arrives once the engines are up."""
         self._config = config
         self._chat = chat
