@@ -5,6 +5,7 @@ import json
 import math
 import tempfile
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from statistics import median
 
 from nemo_rl.commands.architecture import check_architecture
@@ -14,7 +15,7 @@ from nemo_rl.commands.golds import GoldCount, count_unrewarded_golds, function_f
 from nemo_rl.commands.memory import check_memory
 from nemo_rl.commands.prefetch import missing_offline
 from nemo_rl.concurrency import in_thread
-from nemo_rl.config.schema import Config, JudgeConfig, PolicyConfig
+from nemo_rl.config.schema import Config, EnvConfig, JudgeConfig, PolicyConfig
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.data.hub import hub_model
 from nemo_rl.data.prompts import Prompts, load_prompts
@@ -27,8 +28,9 @@ from nemo_rl.gateway.description import describe_format
 from nemo_rl.gateway.requests import InvalidRequestError, read_request
 from nemo_rl.job import Job
 from nemo_rl.judge.model import JudgeModel, load_judge_info
+from nemo_rl.rollout.runner import RolloutRunner
 from nemo_rl.run import DriverModel, StartedModel, load_model_info, require_back_ends, start_rollouts
-from nemo_rl.types import ModelInfo
+from nemo_rl.types import ModelInfo, Prompt
 
 _MEASURED_ROWS = 5000
 _NAMED_ROWS = 3
@@ -66,27 +68,32 @@ class _Check(Job):
             self._say("judge", _describe_judge(judge, config.judge))
 
         context = config.policy.max_total_sequence_length
-        uses_gym = config.env.name == "nemo_gym"
-        for name, prompts in data.items():
-            if config.env.agent:
-                self._say(f"{name} data", Finding(f"{len(prompts):,} rows, whose messages the agent writes"))
+        parts = [part for name, prompts in data.items() for part in _parts_of(name, prompts)]
+        for part in parts:
+            if part.env.agent:
+                finding = Finding(f"{len(part.prompts):,} rows, whose messages the agent writes")
             else:
-                self._say(f"{name} data", _measure_prompts(prompts, model.chat_format, context, uses_gym))
+                finding = _measure_prompts(part.prompts, model.chat_format, context, part.env.name == "nemo_gym")
+            self._say(f"{part.name} data", finding)
+        if len(train.mix.sizes) > 1:
+            self._say("mix", _describe_mix(train))
         self._say("chat template", Finding(describe_format(model.chat_format)))
         self._say("back ends", _find_back_ends(config.policy))
-        self._say("environment", await self._play_first_row(train, validation, model, judge))
-        if config.env.is_one_reply:
-            await self._try_golds(data)
+        for finding in await self._play_first_rows(train, validation, model, judge):
+            self._say("environment", finding)
+        for env in config.environments:
+            if env.is_one_reply:
+                await self._try_golds(env, {part.name: part.prompts for part in parts if part.env == env})
 
     def _say(self, topic: str, finding: Finding) -> None:
         if finding.level == "PROBLEM":
             self.has_problem = True
         print(self.redact(finding.line(topic)), flush=True)
 
-    async def _play_first_row(
+    async def _play_first_rows(
         self, train: Prompts, validation: Prompts | None, model: DriverModel, judge: JudgeModel | None
-    ) -> Finding:
-        """Start the real environment, and play one row with a fixed reply."""
+    ) -> list[Finding]:
+        """Start the real environments, and play one row of each dataset with a fixed reply."""
         engine = FixedReplyEngine(model.files.tokenizer, model.files.info)
 
         async def start_model() -> StartedModel[None]:
@@ -97,26 +104,20 @@ class _Check(Job):
 
         try:
             runner, _ = await start_rollouts(self, start_model, [validation, train])
-            [episode] = await runner.play(train[0], group=0, count=1, stream="check")
+            return [
+                await _play_row(runner, engine, train[row], has_judge=judge is not None) for row in train.first_rows
+            ]
         except (InputError, ComponentError) as error:
-            return Finding(str(error), "PROBLEM")
-        reply = "a reply in the form that it asks for" if engine.was_constrained else f"the reply {json.dumps(REPLY)}"
-        text = episode.error or f"{reply} earns {episode.env_reward:g}"
-        if self.config.env.agent and episode.turns:
-            text += f", in {episode.turns} {'turn' if episode.turns == 1 else 'turns'}"
-        if judge:  # A reward may well refuse a verdict that it cannot read.
-            text = f"with a judge that gives a fixed reply, {text}"
-            return Finding(f"row 0: {text}", "warning" if episode.status == "failed" else "ok")
-        return Finding(f"row 0: {text}", "PROBLEM" if episode.status == "failed" else "ok")
+            return [Finding(str(error), "PROBLEM")]
 
-    async def _try_golds(self, data: dict[str, Prompts]) -> None:
-        reward = function_for_golds(self.config.env)
+    async def _try_golds(self, env: EnvConfig, data: dict[str, Prompts]) -> None:
+        reward = function_for_golds(env)
         if reward is None:
             return
         shipped = is_shipped(reward)
         async with AsyncExitStack() as stack:
             try:
-                rewards = await start_reward_pool(self.config.env.changed({"reward": reward}), self.children, stack)
+                rewards = await start_reward_pool(env.changed({"reward": reward}), self.children, stack)
             except InputError:  # The environment's line has said why.
                 return
             [function] = rewards.functions
@@ -126,6 +127,49 @@ class _Check(Job):
                 count = await count_unrewarded_golds(prompts, rewards, shipped)
                 if count.tried:
                     self._say(f"{name} answers", _describe_golds(count, len(prompts), shipped))
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The rows of the training or the validation data that one environment plays."""
+
+    name: str
+    env: EnvConfig
+    prompts: Prompts
+
+
+def _parts_of(name: str, prompts: Prompts) -> list[_Part]:
+    by_environment = prompts.by_environment()
+    parts = []
+    for env, rows in by_environment:
+        datasets = ", ".join(filter(None, map(rows.dataset_of, rows.first_rows)))
+        parts.append(_Part(f"{name} ({datasets})" if datasets and len(by_environment) > 1 else name, env, rows))
+    return parts
+
+
+async def _play_row(runner: RolloutRunner, engine: FixedReplyEngine, prompt: Prompt, has_judge: bool) -> Finding:
+    engine.was_constrained = False
+    [episode] = await runner.play(prompt, group=prompt.row, count=1, stream="check")
+    reply = "a reply in the form that it asks for" if engine.was_constrained else f"the reply {json.dumps(REPLY)}"
+    text = episode.error or f"{reply} earns {episode.env_reward:g}"
+    if prompt.env and prompt.env.agent and episode.turns:
+        text += f", in {episode.turns} {'turn' if episode.turns == 1 else 'turns'}"
+    row = f"row {prompt.row} ({prompt.dataset})" if prompt.dataset else f"row {prompt.row}"
+    if has_judge:  # A reward may well refuse a verdict that it cannot read.
+        text = f"with a judge that gives a fixed reply, {text}"
+        return Finding(f"{row}: {text}", "warning" if episode.status == "failed" else "ok")
+    return Finding(f"{row}: {text}", "PROBLEM" if episode.status == "failed" else "ok")
+
+
+def _describe_mix(prompts: Prompts) -> Finding:
+    """Say how often the weights make each dataset repeat, since that is easily more than was meant."""
+    mix = prompts.mix
+    groups = mix.places_in(epochs=1)
+    shares = [
+        f"{prompts.dataset_of(row)} {count / groups:.0%} ({count / size:,.1f} passes)"
+        for row, count, size in zip(prompts.first_rows, mix.counts(groups), mix.sizes, strict=True)
+    ]
+    return Finding(f"an epoch has {groups:,} groups: {', '.join(shares)}")
 
 
 def _describe_model(info: ModelInfo, policy: PolicyConfig) -> Finding:

@@ -207,7 +207,7 @@ def _env(config: Config) -> Iterator[_Idle]:
     gym = config.env.nemo_gym
     if all(dataset.scoring for dataset in config.data.train_datasets + config.data.validation_datasets):
         yield _Idle("env", ("reward", "agent"), "in which every dataset has its own reward or agent")
-    if all(env.is_one_reply for env in config.environments):
+    if config.is_one_reply:
         yield _Idle("grpo", ("max_rollout_turns",), "with env=python, whose episodes have one turn")
     if not config.uses_gym:
         yield _Idle("env.nemo_gym", (), "in which Gym plays no dataset")

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -87,6 +88,11 @@ class Prompts:
         """Give the index at which the row at `index` first comes. Only `repeat` makes the two differ."""
         selection, start = self._locate(index)
         return start + (index - start) % len(selection.rows)
+
+    @property
+    def first_rows(self) -> list[int]:
+        """The index at which each dataset starts."""
+        return list(accumulate((len(selection) for selection in self._selections[:-1]), initial=0))
 
     def dataset_of(self, index: int) -> str:
         selection, _ = self._locate(index)

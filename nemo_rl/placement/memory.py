@@ -96,7 +96,7 @@ def trainer_memory(config: Config, census: Census, ranks: int) -> TrainerMemory:
     context = policy.max_total_sequence_length
     asked_tokens = policy.sequence_packing.train_mb_tokens
     group_size = grpo.num_generations_per_prompt
-    is_a_tree = config.env.is_one_reply and not census.model.plain_reason
+    is_a_tree = config.is_one_reply and not census.model.plain_reason
     reply_tokens = min(policy.max_new_tokens, context) if is_a_tree else context
     per_token = token_bytes_on_a_rank(census, _width(policy), policy, group_size)
     # A micro-batch gains from its size until the GPU's work hides Python's, which is late for a small model.
@@ -134,7 +134,7 @@ def engine_memory(config: Config, census: Census, places: int) -> EngineMemory:
     page = blocks.recurrent_width * (model.state_size + _CONVOLUTION_STATE) * 4 / tp_size
     per_sequence = math.ceil((blocks.recurrent + blocks.attention) * page * stage_share)
     context = policy.max_total_sequence_length
-    unshared_tokens = policy.max_new_tokens if config.env.is_one_reply and not blocks.recurrent else context
+    unshared_tokens = policy.max_new_tokens if config.is_one_reply and not blocks.recurrent else context
     rollout_tokens = min(unshared_tokens + context / grpo.num_generations_per_prompt, context)
 
     prefill = 3 * model.intermediate_size / tp_size + (4 + model.experts_per_token) * model.hidden_size

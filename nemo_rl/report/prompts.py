@@ -27,12 +27,13 @@ def read_account(reader: RunReader, settings: Settings, last_step: int, ending: 
     totals = {fate: int(count.sum()) for fate, count in counts.items()}
     totals["pending"] = len(latest.pending_groups)
     epochs = settings.max_num_epochs or 1
+    not_started = max(latest.rows * epochs - latest.dealt, 0) if latest.not_started is None else latest.not_started
     return {
         "rows": latest.rows,
         "epochs": epochs,
         "totals": totals,
         "unlogged": latest.dealt - sum(totals.values()),  # dealt before a resume into this folder
-        "not_started": max(latest.rows * epochs - latest.dealt, 0),
+        "not_started": not_started,
         "trained_rows": len({row for record in records for row in record.trained}),
         "zero_advantage": sum(record.zero_advantage for record in records),
         "episodes": sum((Counter(record.episodes) for record in records), Counter[str]()),
@@ -51,7 +52,9 @@ def _latest_rows(records: Sequence[PromptsRecord], fate: Fate) -> list[tuple[int
 
 
 def _pending_rows(record: PromptsRecord, settings: Settings) -> list[int]:
-    """Works out the pending groups' rows from the order of the data, which takes the config to know."""
+    """Gives the pending groups' rows. In logs of version 0.1.0, they follow from the order of the data."""
+    if record.pending_rows is not None:
+        return record.pending_rows[:MAX_LISTED]
     if settings.seed is None or settings.shuffle is None:
         return []
     groups = record.pending_groups[:MAX_LISTED]

@@ -54,6 +54,8 @@ class PromptsRecord(StepRecord):
     filtered: list[Count]
     failed: list[Count]
     pending_groups: list[Count]
+    pending_rows: list[Count] | None = None  # Version 0.1.0 wrote neither this nor the next.
+    not_started: Count | None = None
     zero_advantage: Count
     episodes: dict[str, Count]
 

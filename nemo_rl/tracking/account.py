@@ -17,7 +17,13 @@ class SamplerProgress(Protocol):
     def dealt(self) -> int: ...
 
     @property
+    def not_started(self) -> int: ...
+
+    @property
     def pending(self) -> list[int]: ...
+
+    @property
+    def pending_rows(self) -> list[int]: ...
 
 
 def step_account(groups: Sequence[Group], num_rows: int, sampler: SamplerProgress) -> Json:
@@ -30,6 +36,8 @@ def step_account(groups: Sequence[Group], num_rows: int, sampler: SamplerProgres
         "dealt": sampler.dealt,
         **{fate: [group.row for group in by_fate[fate]] for fate in FATES},
         "pending_groups": sampler.pending,
+        "pending_rows": sampler.pending_rows,
+        "not_started": sampler.not_started,
         "zero_advantage": len([group for group in by_fate["trained"] if not _has_advantage(group)]),
         "episodes": Counter(episode.status for group in groups for episode in group.episodes),
     }
@@ -38,10 +46,13 @@ def step_account(groups: Sequence[Group], num_rows: int, sampler: SamplerProgres
 def failed_step_account(groups: Sequence[Group], num_rows: int, sampler: SamplerProgress) -> Json:
     """Accounts for a step whose failures ended the run. The groups that were not to blame are still pending."""
     failed = {group.id: group.row for group in groups if _is_to_blame(group)}
+    rows = zip(sampler.pending, sampler.pending_rows, strict=True)
+    pending = {group_id: row for group_id, row in rows if group_id not in failed}
     return step_account(groups, num_rows, sampler) | {
         "failed": [row for _, row in sorted(failed.items())],
         "filtered": [],
-        "pending_groups": [group_id for group_id in sampler.pending if group_id not in failed],
+        "pending_groups": list(pending),
+        "pending_rows": list(pending.values()),
     }
 
 

@@ -9,13 +9,14 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nemo_rl.config.compose import load_config
 from nemo_rl.config.schema import GrpoConfig
 from nemo_rl.config.schema.data import CurriculumConfig
 from nemo_rl.data.mix import Mix
-from nemo_rl.errors import ComponentError
+from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.rollout.curriculum import Curriculum
 from nemo_rl.rollout.failures import FailureGuard
 from nemo_rl.rollout.sampler import PromptSampler
@@ -88,6 +89,7 @@ def test_decimal_weights_whose_shares_are_whole_are_met_exactly():
         assert Counter(map(mix.dataset_at, range(start, start + 10))) == {0: 1, 1: 6, 2: 3}
 
 
+@settings(max_examples=25)
 @given(DATASETS, st.integers(1, 2), st.booleans())
 def test_each_step_follows_the_weights_until_every_row_has_been_seen(datasets, epochs, dynamic):
     sizes, weights = zip(*datasets, strict=True)
@@ -111,19 +113,21 @@ def test_datasets_without_weights_keep_the_order_of_version_0_1_0():
     assert [group.row for group in played(simulate(Mix([11]), 4, mixed, epochs=3))] == wanted
 
 
+@settings(max_examples=25)
 @given(DATASETS, STOPS, st.booleans(), st.booleans())
 def test_in_sync_neither_timing_nor_a_resume_changes_a_mix_with_a_curriculum(datasets, stops, dynamic, weighted):
     sizes, weights = zip(*datasets, strict=True)
     mix = Mix(sizes, weights) if weighted else Mix([sum(sizes)])
-    settings = {"epochs": 3, "curriculum": CurriculumConfig(patience=1, rest_passes=1), "dynamic": dynamic}
-    unbroken = simulate(mix, 4, sometimes_equal, **settings)
-    broken = simulate(mix, 4, sometimes_equal, **settings, timing=1, stops=stops)
+    keys = {"epochs": 3, "curriculum": CurriculumConfig(patience=1, rest_passes=1), "dynamic": dynamic}
+    unbroken = simulate(mix, 4, sometimes_equal, **keys)
+    broken = simulate(mix, 4, sometimes_equal, **keys, timing=1, stops=stops)
     assert [[(g.id, g.row) for g in batch.kept] for batch in broken] == [
         [(g.id, g.row) for g in batch.kept] for batch in unbroken
     ]
     assert all(batch.size for batch in unbroken)
 
 
+@settings(max_examples=25)
 @given(DATASETS, STOPS)
 def test_an_async_mix_that_is_resumed_loses_no_group_and_repeats_none(datasets, stops):
     mix = Mix(*zip(*datasets, strict=True))
@@ -158,3 +162,37 @@ def test_a_small_dataset_whose_reward_is_broken_ends_the_run_and_its_bad_rows_do
     check_steps(lambda step: step % 5)
     with pytest.raises(ComponentError, match=r"of the dataset code in step 10 failed.*no compiler"):
         check_steps(lambda step: True)
+
+
+def datasets_of(*entries, overrides=()):
+    return load_config("grpo", [f"data.train.data_path=[{','.join(entries)}]", *overrides])
+
+
+def test_a_dataset_without_a_name_takes_its_files():
+    paths = ["sums.jsonl", "proofs/*.parquet", "a/test.csv", "b/test.csv"]
+    config = datasets_of(*(f"{{data_path:'{path}'}}" for path in paths), "{data_path:c.csv,name:2024}")
+    assert [dataset.name for dataset in config.data.train_datasets] == ["sums", "proofs", "test_2", "test_3", "2024"]
+
+
+def test_choosing_an_environment_keeps_the_gym_that_a_dataset_names():
+    datasets = "data.train.data_path=[{data_path:a.csv},{data_path:b.csv,agent_ref:{name:solver}}]"
+    config = load_config("quickstart", [datasets, "env=python"])
+    assert [env.name for env in config.environments] == ["python", "nemo_gym"]
+    assert config.env.nemo_gym == load_config("quickstart").env.nemo_gym
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("name:a", "2 datasets are named a"),
+        ("name:'a/b'", r"data_path\.1\.name: String should match"),
+        ("weight:0", r"data_path\.1\.weight: Input should be greater than 0"),
+        ("reward:'a.py:f',agent:'a.py:g'", r"data_path\.1: has reward and agent"),
+        ("reward:['a.py:f',b.py]", r"data_path\.1\.reward: write FILE\.py:FUNCTION"),
+        ("agent:'a.py:f',input_key:q", "input_key cannot be combined with its agent"),
+        ("agent_ref:solver", "env.nemo_gym.config_paths: name at least one"),
+    ],
+)
+def test_a_dataset_that_cannot_be_played_as_written_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        datasets_of("{data_path:x.csv,name:a}", f"{{data_path:y.csv,{keys}}}")

@@ -94,10 +94,10 @@ async def test_the_account_gives_each_prompt_one_fate(tmp_path):
     }
     settings = {**IN_ORDER, "grpo.num_prompts_per_step": 6, "grpo.overlong_filtering": True}
     await record_run(tmp_path, 1, settings, play=lambda row: special.get(row) or right_and_wrong(row))
-    fates = {"trained": [0, 5, 6, 7], "filtered": [2, 3, 4], "failed": [1], "pending_groups": []}
+    fates = {"trained": [0, 5, 6, 7], "filtered": [2, 3, 4], "failed": [1], "pending_groups": [], "pending_rows": []}
     episodes = {"ok": 8, "truncated": 4, "filtered": 3, "failed": 2}
     assert lines(tmp_path / "prompts.jsonl") == [
-        {"step": 1, "rows": 100, "dealt": 8, **fates, "zero_advantage": 1, "episodes": episodes}
+        {"step": 1, "rows": 100, "dealt": 8, "not_started": 92, **fates, "zero_advantage": 1, "episodes": episodes}
     ]
 
 

@@ -50,6 +50,11 @@ class Config(Section):
         return list({env.label: env for env in found}.values())
 
     @property
+    def is_one_reply(self) -> bool:
+        """Whether every rollout of every dataset is one reply."""
+        return all(env.is_one_reply for env in self.environments)
+
+    @property
     def uses_gym(self) -> bool:
         return any(env.name == "nemo_gym" for env in self.environments)
 
