@@ -297,7 +297,7 @@ async def test_a_decorator_may_supply_a_parameter(start):
     ("source", "message"),
     [
         ("def score(text): ...", r"called as \(text, row\), but its parameters are \(text\)"),
-        ("async def score(text, row, *, judge): ...", "missing .*'judge'"),
+        ("async def score(text, row, *, scale): ...", "missing .*'scale'"),
         ("import contextlib\n@contextlib.contextmanager\ndef score(text): ...", r"parameters are \(text\)"),
         ("score = 3", "not a callable"),
         ("def scores(text, row): ...", "no attribute 'score'"),
