@@ -1,6 +1,6 @@
 """The four seams. The loop knows back ends through these alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
@@ -14,8 +14,11 @@ class Policy(Protocol):
     async def logprobs(self, batches: Sequence[MicroBatch], *, reference: bool = False) -> list[Floats]:
         """The logprob of every target, under the current weights or the reference model."""
 
-    async def update(self, batches: Sequence[MicroBatch], lr: float) -> UpdateResult:
-        """One whole optimizer step."""
+    async def accumulate(self, batches: Sequence[MicroBatch], keep: float) -> Mapping[str, float]:
+        """Multiply the gradient by `keep`, add that of the batches, and return their sums. The weights stay."""
+
+    async def update(self, batches: Sequence[MicroBatch], lr: float, keep: float = 0.0) -> UpdateResult:
+        """Do as `accumulate` does, and make one optimizer step."""
 
     async def applied_updates(self) -> int | None:
         """How many updates have changed the weights since it started; None if a failure has left them in doubt."""

@@ -349,6 +349,8 @@ class Run(Job):
             config.loss_fn,
             planned_steps=total_steps,
             max_logprob_error=config.grpo.seq_logprob_error_threshold,
+            # On a CPU the two would share the cores, and timing would decide the order in which gradients are added.
+            starts_early=config.can_train_early and plan.ranks[0][0].device == "cuda" and not plan.offload,
         )
 
     def _stop_event(self) -> asyncio.Event:

@@ -30,8 +30,11 @@ class Backend(Protocol):
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats] | None:
         """Return the targets' logprobs, or None if another rank returns them."""
 
-    def backward(self, batches: Sequence[MicroBatch]) -> list[Sums]:
-        """Replace the gradient with that of the batches' summed loss. Return nothing if another rank reports."""
+    def backward(self, batches: Sequence[MicroBatch], keep: float, is_last: bool) -> list[Sums]:
+        """Multiply the gradient by `keep`, and add that of the batches' summed loss. With 0, start a new gradient.
+
+        `is_last` says that `step` comes next. Return nothing if another rank reports.
+        """
 
     def step(self, lr: float) -> float:
         """Clip and apply the gradient, unless it is not finite. Return its norm before clipping."""

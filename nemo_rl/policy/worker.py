@@ -39,17 +39,22 @@ class PolicyWorker:
         self._is_intact = True
         self._offloader = Offloader()
         if spec.compiled:  # Compile while the engines are still starting. This gradient is never applied.
-            self._backend.backward([_warm_up_batch(spec)])
+            self._backend.backward([_warm_up_batch(spec)], keep=0.0, is_last=True)
 
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats] | None:
         """Return the targets' logprobs, or None if another rank returns them."""
         with self._running_the_model():
             return self._backend.logprobs(batches, reference)
 
-    def update(self, batches: Sequence[MicroBatch], lr: float) -> UpdateResult:
-        """Make one optimizer step on the summed loss of the batches."""
+    def accumulate(self, batches: Sequence[MicroBatch], keep: float) -> dict[str, float]:
+        """Multiply the gradient by `keep`, add that of the batches' summed loss, and return their sums."""
         with self._running_the_model():
-            sums = self._backend.backward(batches)
+            return _totals(self._backend.backward(batches, keep, is_last=False))
+
+    def update(self, batches: Sequence[MicroBatch], lr: float, keep: float = 0.0) -> UpdateResult:
+        """Do as `accumulate` does, and make one optimizer step."""
+        with self._running_the_model():
+            sums = self._backend.backward(batches, keep, is_last=True)
         self._is_intact = False
         grad_norm = self._backend.step(lr)
         self._is_intact = True

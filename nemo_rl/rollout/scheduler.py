@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from nemo_rl.algorithm.advantages import has_spread, usable_rewards
-from nemo_rl.concurrency import cancel, unless
+from nemo_rl.concurrency import cancel, first, unless
 from nemo_rl.config.schema import GrpoConfig
 from nemo_rl.data.mix import Mix
 from nemo_rl.rollout.failures import FailureGuard
@@ -21,6 +21,7 @@ from nemo_rl.stopwatch import Stopwatch
 from nemo_rl.types import Episode, Group, LeftOut
 
 type PlayGroup = Callable[[int, int], Awaitable[tuple[Episode, ...]]]  # takes the group's id and its row
+type UseGroups = Callable[[list[Group]], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,21 @@ class _Candidate:
 
     task: asyncio.Task[Group]
     tries: int  # how many groups have been tried for that place, this one included
+
+
+@dataclass(frozen=True)
+class _Admitted:
+    """A step whose groups are running."""
+
+    batch: asyncio.Task[Batch]
+    finished: asyncio.Queue[Group]  # those that will be kept, in the order in which they ended
+
+    async def next_finished(self) -> list[Group]:
+        """Wait for groups that have ended. Return none once the whole batch is there."""
+        found = await first(asyncio.wait([self.batch]), self.finished.get())
+        if self.batch.done():
+            return []
+        return [found, *(self.finished.get_nowait() for _ in range(self.finished.qsize()))]
 
 
 def planned_steps(config: GrpoConfig, mix: Mix, trained_steps: int, planned_rows: int) -> int:
@@ -70,19 +86,19 @@ class Scheduler:
         self._dataset_of = dataset_of
         self._version = trained_steps
         self._last_admitted_step = trained_steps
-        self._batches: deque[asyncio.Task[Batch]] = deque()
+        self._admitted: deque[_Admitted] = deque()
         self._groups: set[asyncio.Task[Group]] = set()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await cancel([*self._batches, *self._groups])
+        await cancel([*(step.batch for step in self._admitted), *self._groups])
 
     @property
     def finished(self) -> bool:
         """Whether the last batch of the run has been taken."""
-        return not self._batches and not self._has_more_steps
+        return not self._admitted and not self._has_more_steps
 
     def admit(self, version: int) -> None:
         """Start the groups of every step that may begin now that the engines hold `version`."""
@@ -92,14 +108,21 @@ class Scheduler:
         while self._has_more_steps and self._last_admitted_step <= version + self._config.lag:
             self._last_admitted_step += 1
             places = range(self._config.num_prompts_per_step)
-            candidates = [self._start_group(tries=1) for _ in places if self.sampler.left]
-            self._batches.append(asyncio.create_task(self._collect(candidates, self._last_admitted_step)))
+            finished: asyncio.Queue[Group] = asyncio.Queue()
+            candidates = [self._start_group(finished, tries=1) for _ in places if self.sampler.left]
+            batch = asyncio.create_task(self._collect(candidates, finished, self._last_admitted_step))
+            self._admitted.append(_Admitted(batch, finished))
 
-    async def take(self) -> Batch | None:
-        """Wait for the next step's batch. Return None if no step has been admitted, or if the run is to stop."""
-        if not self._batches:
+    async def take(self, meanwhile: UseGroups | None = None) -> Batch | None:
+        """Wait for the next step's batch. Return None if no step has been admitted, or if the run is to stop.
+
+        While others still run, `meanwhile` is called with groups that the batch will keep. A stop waits for that call.
+        """
+        if not self._admitted:
             return None
         with self.stopwatch.running():
+            while meanwhile and (groups := await unless(self._stop, self._admitted[0].next_finished())):
+                await meanwhile(groups)
             return await unless(self._stop, self._next_batch())
 
     @property
@@ -107,21 +130,24 @@ class Scheduler:
         return self._last_admitted_step < self._config.max_num_steps and self.sampler.left > 0
 
     async def _next_batch(self) -> Batch:
-        batch = await self._batches[0]
-        self._batches.popleft()
+        batch = await self._admitted[0].batch
+        self._admitted.popleft()
         self.sampler.mark_used(batch.kept + batch.rejected)
         return batch
 
-    def _start_group(self, tries: int, replacing: int | None = None) -> _Candidate:
+    def _start_group(self, finished: asyncio.Queue[Group], tries: int, replacing: int | None = None) -> _Candidate:
         group_id, row = self.sampler.draw(replacing)
-        task = asyncio.create_task(self._play_group(group_id, row, self._version))
+        task = asyncio.create_task(self._play_group(group_id, row, self._version, finished))
         self._groups.add(task)
         return _Candidate(task, tries)
 
-    async def _play_group(self, group_id: int, row: int, version: int) -> Group:
-        return Group(group_id, row, version, await self._play(group_id, row), self._dataset_of(row))
+    async def _play_group(self, group_id: int, row: int, version: int, finished: asyncio.Queue[Group]) -> Group:
+        group = Group(group_id, row, version, await self._play(group_id, row), self._dataset_of(row))
+        if self._is_trainable(group):
+            finished.put_nowait(group)
+        return group
 
-    async def _collect(self, candidates: list[_Candidate], step: int) -> Batch:
+    async def _collect(self, candidates: list[_Candidate], finished: asyncio.Queue[Group], step: int) -> Batch:
         """Wait for one step's groups, and replace those that cannot be trained."""
         size = len(candidates)
         kept: list[Group] = []
@@ -138,7 +164,7 @@ class Scheduler:
             if len(rejected) >= 2 * self._config.num_prompts_per_step:  # A broken environment need not use every try.
                 self._failures.check(kept + rejected, "train", step)
             if candidate.tries < self._config.dynamic_sampling_max_gen_batches and self.sampler.left:
-                candidates.append(self._start_group(candidate.tries + 1, replacing=group.id))
+                candidates.append(self._start_group(finished, candidate.tries + 1, replacing=group.id))
         self._failures.check(kept + rejected, "train", step)
         return Batch(sorted(kept, key=lambda group: group.id), rejected, size)
 

@@ -67,6 +67,7 @@ class RankHandle(Handle):
     start_rank = _remote(WorkerHost.start_rank)
 
     logprobs = _remote(RankWorker.logprobs)
+    accumulate = _remote(RankWorker.accumulate)
     update = _remote(RankWorker.update)
     applied_updates = _remote(RankWorker.applied_updates)
     save = _remote(RankWorker.save)

@@ -1,7 +1,7 @@
 """Makes one `Policy` of the training ranks."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from nemo_rl.concurrency import together
@@ -32,12 +32,14 @@ class Ranks:
         }
         return [by_dp_rank[index % self._dp_size][index // self._dp_size] for index in range(len(batches))]
 
-    async def update(self, batches: Sequence[MicroBatch], lr: float) -> UpdateResult:
+    async def accumulate(self, batches: Sequence[MicroBatch], keep: float) -> Mapping[str, float]:
         dealt = await self._deal(batches)
-        results = await together(*(rank.update(own, lr) for rank, own in dealt.items()))
-        sums: Counter[str] = Counter()
-        for result in results:
-            sums.update(result.sums)
+        return _added(await together(*(rank.accumulate(own, keep) for rank, own in dealt.items())))
+
+    async def update(self, batches: Sequence[MicroBatch], lr: float, keep: float = 0.0) -> UpdateResult:
+        dealt = await self._deal(batches)
+        results = await together(*(rank.update(own, lr, keep) for rank, own in dealt.items()))
+        sums = _added(result.sums for result in results)
         return UpdateResult(sums, results[0].grad_norm, max(result.peak_bytes for result in results))
 
     async def applied_updates(self) -> int | None:
@@ -53,3 +55,10 @@ class Ranks:
         if self._share:
             by_dp_rank = [await self._share(own) for own in by_dp_rank]
         return {rank: by_dp_rank[dp_rank] for rank, dp_rank in self._dp_ranks.items()}
+
+
+def _added(by_rank: Iterable[Mapping[str, float]]) -> Mapping[str, float]:
+    total: Counter[str] = Counter()
+    for sums in by_rank:
+        total.update(sums)
+    return total

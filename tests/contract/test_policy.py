@@ -9,9 +9,9 @@ import torch
 from peft import PeftModel
 
 from nemo_rl.algorithm.packing import Sample, pack
+from nemo_rl.drift import without_drifted
 from nemo_rl.errors import InputError
 from nemo_rl.policy import head
-from nemo_rl.training import without_drifted
 from tests.rig import oracle
 from tests.rig.batches import for_oracle, make_groups
 from tests.rig.configs import make_config

@@ -25,8 +25,11 @@ class _DirectPolicy:
     async def logprobs(self, batches, *, reference=False):
         return self._worker.logprobs(batches, reference)
 
-    async def update(self, batches, lr):
-        return self._worker.update(batches, lr)
+    async def accumulate(self, batches, keep):
+        return self._worker.accumulate(batches, keep)
+
+    async def update(self, batches, lr, keep=0.0):
+        return self._worker.update(batches, lr, keep)
 
 
 class Trainer:

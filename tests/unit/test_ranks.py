@@ -17,7 +17,7 @@ class Rank:
     async def logprobs(self, batches, reference):
         return [f"scored {batch}" for batch in batches] if self.reports else None
 
-    async def update(self, batches, lr):
+    async def update(self, batches, lr, keep):
         self.batches = list(batches)
         return UpdateResult({"loss": sum(batches)} if self.reports else {}, 1.0)
 

@@ -117,7 +117,7 @@ class CountingPolicy:
     async def logprobs(self, batches, *, reference=False):
         return [batch.gen_logprobs for batch in batches]
 
-    async def update(self, batches, lr):
+    async def update(self, batches, lr, keep):
         targets = sum(len(batch.targets) for batch in batches)
         self.targets += targets
         return UpdateResult({"loss": 0.0, "router_mismatch": 0.25 * targets, "moe_aux_loss": 1.5}, 1.0)

@@ -45,7 +45,7 @@ def measure(backend: MegatronBackend, batch: MicroBatch, passes: int) -> str:
         torch.cuda.reset_peak_memory_stats()
         resting_bytes = torch.cuda.memory_allocated()
         started = time.perf_counter()
-        backend.backward([batch])
+        backend.backward([batch], keep=0.0, is_last=True)
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
     activation_gib = (torch.cuda.max_memory_allocated() - resting_bytes) / 2**30

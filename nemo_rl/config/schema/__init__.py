@@ -55,6 +55,19 @@ class Config(Section):
         return all(env.is_one_reply for env in self.environments)
 
     @property
+    def can_train_early(self) -> bool:
+        """Whether a group's gradient may be computed before the other groups of its step are there."""
+        grpo = self.grpo
+        episodes = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+        needs_whole_step = (
+            grpo.needs_whole_step
+            or grpo.seq_logprob_error_threshold
+            or (self.policy.train_global_batch_size or episodes) < episodes
+            or self.policy.megatron_cfg.balances_experts
+        )
+        return grpo.train_while_generating and not needs_whole_step
+
+    @property
     def uses_gym(self) -> bool:
         return any(env.name == "nemo_gym" for env in self.environments)
 

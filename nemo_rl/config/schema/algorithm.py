@@ -102,6 +102,8 @@ class GrpoConfig(Section):
     """Save and end once this validation metric, such as `accuracy` or `DATASET/pass@4`, reaches the threshold."""
     stop_at_validation_threshold: float | None = None
     """The least value of that metric that ends the run."""
+    train_while_generating: bool = True
+    """On GPUs, [work on a step's finished groups](algorithms.md#training-while-generating) while the rest still run."""
     adv_estimator: AdvEstimatorConfig = AdvEstimatorConfig()
     async_grpo: AsyncGrpoConfig = AsyncGrpoConfig()
     reward_shaping: RewardShapingConfig = RewardShapingConfig()

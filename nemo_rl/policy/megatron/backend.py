@@ -91,9 +91,14 @@ class MegatronBackend:
             results = self._run(model, batches, lambda logprobs, _: (logprobs.sum(), logprobs), replay=not reference)
         return [logprobs.cpu().numpy() for logprobs in results] or None
 
-    def backward(self, batches: Sequence[MicroBatch]) -> list[Sums]:
-        self._model.zero_grad_buffer()
-        self._optimizer.zero_grad()
+    def backward(self, batches: Sequence[MicroBatch], keep: float, is_last: bool) -> list[Sums]:
+        if not keep:
+            self._model.zero_grad_buffer()
+            self._optimizer.zero_grad()
+        elif keep != 1:
+            self._model.scale_gradients(keep)
+        # It adds up the ranks' gradients in place, which may happen only once.
+        self._model.config.finalize_model_grads_func = finalize_model_grads if is_last else None
         loss = partial(policy_loss, config=self._spec.config.loss_fn)
         if not self._expert_layers:
             return self._run(self._model, batches, loss, train=True)
@@ -233,5 +238,4 @@ def _with_gradient_buffers(model: Any, is_adam: bool, has_experts: bool) -> Any:
     )
     sharded = is_adam and replicas > 1  # Megatron shards only Adam's states.
     config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=sharded)
-    model.config.finalize_model_grads_func = finalize_model_grads
     return DistributedDataParallel(model.config, config, model)

@@ -62,8 +62,13 @@ class TorchBackend:
                 stack.enter_context(self._pretrained.in_place())
             return [scorer(Layout.of(batch, self._device)).cpu().numpy() for batch in batches]
 
-    def backward(self, batches: Sequence[MicroBatch]) -> list[Sums]:
-        self._optimizer.zero_grad()
+    def backward(self, batches: Sequence[MicroBatch], keep: float, is_last: bool) -> list[Sums]:
+        if not keep:
+            self._optimizer.zero_grad()
+        elif keep != 1:
+            for parameter in self._trained.values():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(keep)
         reports = []
         for batch in batches:
             logprobs = self._scorer(Layout.of(batch, self._device))
