@@ -5,17 +5,22 @@ worker can repeat a step by itself, in cache slots that the scheduler has set as
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
+from unittest.mock import patch
 
 import numpy as np
+from numpy.typing import NDArray
+from vllm import SamplingParams
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
-from vllm.v1.outputs import LogprobsLists
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
+from nemo_rl.engines.vllm_repeat import Repeater
 from nemo_rl.engines.vllm_rules import RuleScheduler, completes_stop
 
 _STEPS = 32
 _STEPS_AFTER_ARRIVAL = 8  # More requests may be on their way, and they wait for the burst to end.
+_LEAST_LIVE_SHARE = 0.75  # of a batch. Until then, carrying its stopped sequences along costs less than a new batch.
 
 
 @dataclass
@@ -72,55 +77,91 @@ class BurstScheduler(RuleScheduler):
         return new_token_ids[: last + 1], stopped
 
 
+class _Step(Protocol):
+    def read(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Wait for the step, and return a token and its logprob for each sequence of its batch."""
+
+
+@dataclass(frozen=True)
+class _RunnersStep:
+    launched: Any
+
+    def read(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        sampled = self.launched.get_output().logprobs
+        return sampled.logprob_token_ids[:, 0], sampled.logprobs[:, 0]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The sequences of one or more consecutive steps."""
+
+    rows: NDArray[np.intp]  # their places in the burst, in the runner's order
+    repeater: Repeater | None
+
+
 class BurstWorker(Worker):
+    def compile_or_warm_up_model(self) -> Any:
+        # vLLM would compile a kernel for each of its penalties and filters, of which a run uses few or none.
+        with patch.object(SamplingParams, "for_sampler_warmup", lambda: SamplingParams(logprobs=0)):
+            return super().compile_or_warm_up_model()
+
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         self._scheduled = scheduler_output
         return super().execute_model(scheduler_output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        launched = super().sample_tokens(grammar_output)
-        return self._finish_burst(self._scheduled, launched) if isinstance(self._scheduled, Burst) else launched
+        if isinstance(self._scheduled, Burst):
+            return self._finish_burst(self._scheduled)
+        return super().sample_tokens(grammar_output)
 
-    def _finish_burst(self, burst: Burst, launched: Any) -> Any:
-        """Run the steps that follow the one that is `launched`, and return the tokens of them all.
+    def _finish_burst(self, burst: Burst) -> ModelRunnerOutput:
+        """Sample the step that has been executed, run those that follow it, and return the tokens of them all.
 
-        Each starts before the last one is read, so a sequence may run one token past its stop. No more than two are
-        ever under way: the runner has that many buffers for its inputs.
+        Each starts before the last one is read, and a sequence may run past its stop, though never past its allowance.
+        No more than two steps are ever under way: the runner has that many buffers for its inputs.
         """
         names = list(burst.num_scheduled_tokens)
         row_of = {name: row for row, name in enumerate(names)}
         lengths = np.array(burst.lengths)
         allowances = np.array(burst.allowances)
         width = max(burst.allowances)
+        stopped = np.zeros(len(names), bool)
         counts = np.zeros(len(names), int)
         tokens = np.zeros((len(names), width), np.int64)
         logprobs = np.zeros((len(names), width), np.float32)
+        batch, following = self._sample(row_of)
         for step in range(width):
-            going = np.flatnonzero(allowances > step + 1)
-            following = self._launch([names[row] for row in going.tolist()], lengths[going] + step)
-            output = launched.get_output()
-            rows = np.array([row_of[name] for name in output.req_ids])
-            tokens[rows, step] = output.logprobs.logprob_token_ids[:, 0]
-            logprobs[rows, step] = output.logprobs.logprobs[:, 0]
-            counts[rows] += 1
-            allowances[rows[np.isin(tokens[rows, step], burst.stop_ids)]] = 0
-            if following is None:
-                break
             launched = following
+            rows = batch.rows
+            allowed = allowances[rows] > step + 1
+            going = rows[allowed & ~stopped[rows]]
+            if batch.repeater and allowed.all() and len(going) > _LEAST_LIVE_SHARE * len(rows):
+                following = batch.repeater.launch()
+            elif len(going):
+                self._execute([names[row] for row in going.tolist()], lengths[going] + step)
+                batch, following = self._sample(row_of)
+            tokens[rows, step], logprobs[rows, step] = launched.read()
+            counts[rows] += ~stopped[rows]
+            stopped[rows] |= (tokens[rows, step, None] == burst.stop_ids).any(axis=1)
+            if not len(going):
+                break
         ranks = np.ones(tokens.size, np.int64)  # Nothing reads them.
         starts = list(range(0, tokens.size + 1, width))
-        return replace(
-            output,
+        return ModelRunnerOutput(
             req_ids=names,
             req_id_to_index=row_of,
             sampled_token_ids=[row[:count] for row, count in zip(tokens.tolist(), counts.tolist(), strict=True)],
             logprobs=LogprobsLists(tokens.reshape(-1, 1), logprobs.reshape(-1, 1), ranks, starts),
         )
 
-    def _launch(self, names: list[str], computed: np.ndarray) -> Any:
-        """Start one decoding step of the named requests, if there are any."""
-        if not names:
-            return None
+    def _sample(self, row_of: dict[str, int]) -> tuple[_Batch, _Step]:
+        """Start to sample the step that has been executed."""
+        names = self.model_runner.execute_model_state.input_batch.req_ids
+        batch = _Batch(np.array([row_of[name] for name in names]), Repeater.of_pending_step(self.model_runner))
+        return batch, _RunnersStep(super().sample_tokens(None))
+
+    def _execute(self, names: list[str], computed: NDArray[Any]) -> None:
+        """Start one decoding step of the named requests."""
         step = SchedulerOutput.make_empty()
         step.num_scheduled_tokens = dict.fromkeys(names, 1)
         step.total_num_scheduled_tokens = len(names)
@@ -131,4 +172,3 @@ class BurstWorker(Worker):
             num_computed_tokens=computed.tolist(),
         )
         super().execute_model(step)
-        return super().sample_tokens(None)

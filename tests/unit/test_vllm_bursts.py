@@ -40,6 +40,7 @@ class Runner:
 
     def __init__(self):
         self.slots, self.sequences, self.under_way, self.steps = {}, {}, 0, 0
+        self.repeats = 0
         self.masks = {}  # by request, the tokens that each step allowed
 
     def execute_model(self, step, _):
@@ -57,6 +58,20 @@ class Runner:
             assert self.sequences[name].computed == computed
             self.sequences[name].blocks += blocks[0] if blocks else []
         self.work = step.num_scheduled_tokens
+        self.execute_model_state = SimpleNamespace(input_batch=SimpleNamespace(req_ids=sorted(self.work)))
+
+    def repeater(self):
+        """In place of `Repeater.of_pending_step`."""
+        from nemo_rl.engines.vllm_bursts import _RunnersStep
+
+        work = self.work
+
+        def launch():
+            assert self.work is work
+            self.repeats += 1
+            return _RunnersStep(self.sample_tokens(None))
+
+        return SimpleNamespace(launch=launch) if set(work.values()) == {1} else None
 
     def sample_tokens(self, grammar):
         from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
@@ -177,6 +192,7 @@ def model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def one_stage(model, monkeypatch):
     monkeypatch.setattr("vllm.v1.worker.gpu_worker.get_pp_group", lambda: SimpleNamespace(is_first_rank=True))
+    monkeypatch.setattr("nemo_rl.engines.vllm_repeat.Repeater.of_pending_step", Runner.repeater)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +228,7 @@ def test_replies_are_those_of_decoding_token_by_token(model, limits, must_see):
             assert core.scheduler.reset_prefix_cache(reset_running_requests=True)
     core.drain()
     assert core.replies == {name: wanted(*asked) for name, asked in core.asked.items() if name not in aborted}
-    assert aborted and core.seen[must_see] >= 5
+    assert aborted and core.runner.repeats and core.seen[must_see] >= 5
     assert core.scheduler.kv_cache_manager.usage == 0
 
 
