@@ -87,12 +87,12 @@ class StubServers:
 
 
 @asynccontextmanager
-async def trainer(config, gateway_settings=None, agent=None):
+async def trainer(config, gateway_settings=None, agent=None, judge=None):
     """An environment that has not started, and its scripted model."""
-    async with serve(gateway_settings) as served:
+    async with serve(gateway_settings, judge=judge) as served:
         chat = asyncio.get_running_loop().create_future()
         chat.set_result(served.chat)
-        model = ServedModel.at(served.gateway, config.policy, in_flight=1)
+        model = ServedModel.at(served.gateway, config.policy, in_flight=1, has_judge=bool(judge))
         environment = GymEnvironment(config.env, model, chat, {agent: "row 0"}, make_children(config))
         try:
             yield environment, served

@@ -11,7 +11,9 @@ import openai
 from nemo_rl.gateway.chat import Chat
 from nemo_rl.gateway.chat_format import ChatFormat
 from nemo_rl.gateway.endpoint import open_endpoint
+from nemo_rl.gateway.judging import JudgeKeys
 from nemo_rl.gateway.server import Gateway
+from nemo_rl.judge.served import ServedJudge
 from nemo_rl.types import Generation, ModelInfo, Prompt, Rollout, Turn
 from tests.rig.configs import make_config
 from tests.rig.models import VOCAB_ROWS, make_tokenizer
@@ -59,12 +61,13 @@ class ScriptedEngine:
 
 
 class Served:
-    def __init__(self, engine, chat, gateway, server, http):
+    def __init__(self, engine, chat, gateway, server, http, judge_keys):
         self.engine = engine
         self.chat = chat
         self.gateway = gateway  # its endpoint
         self.server = server
         self.http = http
+        self.judge_keys = judge_keys
 
     async def post(self, body, path="/v1/chat/completions"):
         async with self.http.post(path, **{"data" if isinstance(body, bytes) else "json": body}) as response:
@@ -78,8 +81,17 @@ class Served:
         return body["choices"][0]
 
 
+def scripted_judge(**settings):
+    """A served judge, and its engine."""
+    config = make_config({"judge": {"model_name": "tiny", **settings}})
+    model = ModelInfo("", "", "llama", VOCAB_ROWS, (STOP,), {}, None, (), 0, 0, 0)
+    engine = ScriptedEngine()
+    chat_format = ChatFormat(make_tokenizer(), model, config.for_judge().policy)
+    return ServedJudge(engine, chat_format, config.judge, seed=0), engine
+
+
 @asynccontextmanager
-async def serve(settings=None, tokenizer=None, stop_ids=None, rows=VOCAB_ROWS):
+async def serve(settings=None, tokenizer=None, stop_ids=None, rows=VOCAB_ROWS, judge=None):
     config = make_config({"policy.model_name": "tiny", "policy.max_total_sequence_length": 4096}, settings or {})
     tokenizer = tokenizer or make_tokenizer()
     model = ModelInfo("", "", "llama", rows, stop_ids or (tokenizer.eos_token_id,), {}, None, (), 0, 0, 0)
@@ -87,13 +99,14 @@ async def serve(settings=None, tokenizer=None, stop_ids=None, rows=VOCAB_ROWS):
     chat_format = ChatFormat(tokenizer, model, config.policy)
     chat = Chat(engine, chat_format, config.policy, seed=config.grpo.seed, max_turns=config.grpo.max_rollout_turns)
     endpoint = open_endpoint(config.policy.generation.gateway)
-    gateway = Gateway(endpoint, chat, config.policy)
+    judge_keys = JudgeKeys(endpoint.url)
+    gateway = Gateway(endpoint, chat, config.policy, judge, judge_keys)
     try:
         await gateway.start()
         headers = {"Authorization": f"Bearer {endpoint.token}"}
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(endpoint.url, headers=headers, connector=connector) as http:
-            yield Served(engine, chat, endpoint, gateway, http)
+            yield Served(engine, chat, endpoint, gateway, http, judge_keys)
     finally:
         await gateway.close()
         endpoint.close()

@@ -17,7 +17,7 @@ from nemo_rl.rollout.penalties import Penalties
 from nemo_rl.rollout.runner import RolloutRunner
 from nemo_rl.types import Prompt
 from tests.rig.configs import make_children, make_config
-from tests.rig.scripted import serve, spell
+from tests.rig.scripted import scripted_judge, serve, spell
 from tests.unit.test_reward_pool import has_ended, until
 
 HEADER = """\
@@ -53,14 +53,15 @@ async def start(tmp_path, monkeypatch):
     before = set(psutil.Process().children(recursive=True))
     async with AsyncExitStack() as stack:
 
-        async def start(source, settings=None, **env):
+        async def start(source, settings=None, judge=None, **env):
             (tmp_path / "agent.py").write_text(HEADER + textwrap.dedent(source).lstrip("\n"))
             env = {"agent": f"{tmp_path}/agent.py:play", "max_retries": 0, **env}
             config = make_config({"env": env, "logger.log_dir": str(tmp_path)})
-            served = await stack.enter_async_context(serve(settings))
+            served = await stack.enter_async_context(serve(settings, judge=judge))
             chat = asyncio.Future()
             chat.set_result(served.chat)
-            environment = AgentEnvironment(config.env, served.gateway.url, chat, make_children(config))
+            suppliers = {"judge": served.judge_keys.issue} if judge else {}
+            environment = AgentEnvironment(config.env, served.gateway.url, chat, make_children(config), suppliers)
             stack.push_async_callback(environment.close)
             await environment.start()
             penalties = Penalties(config.reward_penalties, config.env.nemo_gym, config.grpo, served.chat.format.codec)
@@ -92,7 +93,7 @@ async def test_each_mistake_fails_its_own_rollout_with_its_own_error(start, tmp_
     assert (well.status, well.reward, list(segment.token_ids[segment.sampled])) == ("ok", 2, spell("ok"))
     assert raised.error.startswith(f"{tmp_path}/agent.py:19, in play: `return") and "KeyError: 'raise'" in raised.error
     assert "returned without a reply from the model" in no_call.error
-    assert "reply from the model" in bad_call.error
+    assert "got no reply from the model: InvalidRequestError: messages.0.role" in bad_call.error
     assert text.error == "the agent returned 'ok', not a number"
     assert nan.error == "the reward is nan"
     assert "SystemExit: 3" in exited.error
@@ -199,6 +200,80 @@ async def test_an_agent_takes_its_own_programs_with_it_and_not_its_neighbours(st
     (tmp_path / "go").touch()
     assert (await staying)[0].reward == 1
     await until(lambda: all(map(has_ended, pids)))
+
+
+UNMARKED_PROGRAMS = """
+    import threading
+    SHARED = subprocess.Popen(["sleep", "600"])
+    def in_thread(start):
+        thread = threading.Thread(target=start)
+        thread.start()
+        thread.join()
+    def with_multiprocessing(method):
+        process = multiprocessing.get_context(method).Process(target=time.sleep, args=(600,))
+        process.start()
+        note(process.pid)
+    WAYS = {
+        "system": lambda: os.system(f"setsid sleep 600 & echo $! >> {os.path.dirname(__file__)}/notes"),
+        "posix_spawn": lambda: note(os.posix_spawnp("sleep", ["sleep", "600"], {})),
+        "thread": lambda: in_thread(lambda: note(subprocess.Popen(["sleep", "600"], env={}).pid)),
+        "fork": lambda: with_multiprocessing("fork"),
+        "spawn": lambda: with_multiprocessing("spawn"),
+    }
+    async def play(client, row):
+        await ask(client)
+        if "way" in row:
+            WAYS[row["way"]]()
+            raise ValueError("no luck")
+        while "until" in row and not os.path.exists(row["until"]):
+            await asyncio.sleep(0.05)
+        return SHARED.pid
+"""
+
+
+@pytest.mark.slow
+async def test_a_program_ends_after_its_agent_however_it_was_started(start):
+    agents = await start(UNMARKED_PROGRAMS)
+    for count, way in enumerate(("system", "posix_spawn", "thread", "fork", "spawn"), 1):
+        [episode] = await agents.play({"way": way})
+        assert "no luck" in episode.error and len(agents.notes) == count
+        await until(lambda: has_ended(int(agents.notes[-1])))
+
+
+@pytest.mark.slow
+async def test_neighbours_finish_first_and_a_program_from_the_import_is_no_leftover(start, tmp_path):
+    agents = await start(UNMARKED_PROGRAMS)
+    [first] = await agents.play({})
+    await asyncio.sleep(3 * agent_pool._SWEEP_EVERY_S)
+    staying = asyncio.create_task(agents.play({"until": str(tmp_path / "go")}))
+    await agents.play({"way": "system"})
+    await asyncio.sleep(3 * agent_pool._SWEEP_EVERY_S)
+    (tmp_path / "go").touch()
+    [neighbour] = await staying
+    assert neighbour.reward == first.reward  # It had the same process, and was not played again.
+    await until(lambda: has_ended(int(agents.notes[0])))
+
+
+@pytest.mark.slow
+async def test_an_agent_asks_the_judge_in_either_way_and_cannot_hide_its_failure(start):
+    source = """
+        async def play(client, row, judge):
+            await ask(client)
+            asked, model = (judge, "any") if row["by"] == "parameter" else (client, "judge")
+            try:
+                question = [{"role": "user", "content": "?" * row["length"]}]
+                reply = await asked.chat.completions.create(model=model, messages=question)
+            except openai.APIError:
+                return 0
+            return len(reply.choices[0].message.content)
+    """
+    judge, engine = scripted_judge(max_total_sequence_length=100)
+    engine.script.extend([spell("three")] * 2)
+    agents = await start(source, judge=judge)
+    episodes = await agents.play(*({"by": by, "length": n} for n in (1, 200) for by in ("parameter", "name")))
+    assert [(each.reward, each.turns, each.num_sampled) for each in episodes[:2]] == [(5, 1, len(spell("ok")))] * 2
+    for episode in episodes[2:]:
+        assert episode.reward is None and "judge.max_total_sequence_length=100" in episode.error
 
 
 @pytest.mark.slow

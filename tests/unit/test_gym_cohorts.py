@@ -33,6 +33,20 @@ async def play_all(cohorts, rollouts):
     return await asyncio.wait_for(asyncio.gather(*map(cohorts.play, rollouts), return_exceptions=True), 10)
 
 
+async def test_a_member_that_fails_after_the_verdict_takes_the_others_with_it():
+    verifier = Verifier()
+
+    async def play(rollout, columns):
+        outcome = await verifier.play(rollout, columns)
+        if rollout.seed == 2:
+            await asyncio.sleep(0.01)
+            raise RolloutError("a call to the judge failed")
+        return outcome
+
+    outcomes = await play_all(Cohorts("agent", 3, 100, play), group_of(range(3)))
+    assert all(isinstance(outcome, RolloutError) for outcome in outcomes)
+
+
 async def test_groups_and_phases_never_share_a_cohort():
     verifier = Verifier()
     groups = [group_of(range(6)), group_of(range(6), group=1), group_of(range(6), for_training=False)]

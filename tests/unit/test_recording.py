@@ -145,6 +145,36 @@ async def test_a_raw_prompt_is_spliced_on_the_reply_that_it_repeats():
     assert segment.token_ids.tolist() == spell("Q:abab Q:abab!abab", stop=False)
 
 
+@pytest.mark.parametrize(("sampled", "stop"), [(spell("abab"), None), (spell("ababXY!", stop=False), "XY")])
+async def test_a_raw_reply_keeps_its_ids_though_the_client_never_saw_what_ended_it(sampled, stop):
+    async with serve() as served:
+        with playing(served) as agent:
+            served.engine.script.append(sampled)
+            _, first = await agent.post({"prompt": "Q:", "stop": stop}, "/v1/completions")
+            await agent.post({"prompt": f"Q:{first['choices'][0]['text']} Q:"}, "/v1/completions")
+    assert served.engine.requests[1].prompt_ids == spell("Q:abab Q:", stop=False)
+
+
+@pytest.mark.parametrize("earlier", ["a", "ab " * 100 + "a", "ab " * 100 + "\u00e9" * 40, "ab" * 100])
+async def test_a_raw_prompt_that_grows_without_the_reply_is_tokenized_as_a_whole_would_be(earlier):
+    prompts = [earlier, earlier, earlier + "b ab", earlier + "b aba", earlier + "b abab"]
+    async with serve() as served:
+        with playing(served) as agent:
+            for prompt in prompts:
+                await agent.post({"prompt": prompt}, "/v1/completions")
+    assert [request.prompt_ids for request in served.engine.requests] == list(map(PLAIN.encode, prompts))
+
+
+@pytest.mark.parametrize("body", [b"{", b"[]", b'{"messages": [{"role": "nobody"}]}', b'{"messages": ["\xff"]}'])
+async def test_a_request_that_cannot_be_read_is_its_rollouts_error(body):
+    async with serve() as served:
+        with playing(served) as agent:
+            key = {"Authorization": f"Bearer {agent.session.key}"}
+            async with served.http.post("/v1/chat/completions", data=body, headers=key) as response:
+                assert response.status == 400
+                assert (await response.json())["error"]["message"] in agent.session.error
+
+
 async def test_seeds_follow_the_rollout_and_the_call_in_whatever_order_calls_arrive():
     async def seeds(rollout_seed, questions):
         served.engine.requests.clear()
