@@ -60,19 +60,11 @@ def at(config: Any, path: tuple[str, ...]) -> Any:
 
 
 def find_unmet_judges(merged: Any, overrides: dict[str, Any]) -> Iterator[tuple[str, ...]]:
-    """Yields the settings such as `judge_model_server` that name no model, one that is not set up, or the policy.
+    """Yields the settings such as `judge_model_server` that name no model, one that cannot start, or the policy.
 
     Gym's configs name the policy for want of a judge. Where the user's overrides do, it is meant.
     """
     from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    def is_set_up(name: str) -> bool:
-        try:
-            section = OmegaConf.to_container(merged[name], resolve=True, throw_on_missing=True)
-        except (OmegaConfBaseException, ValueError):
-            return False
-        return '"MISSING"' not in json.dumps(section)  # `arena_judge` falls back on this word.
 
     written: Any = OmegaConf.to_container(merged, resolve=False)
     for path in model_references(written):
@@ -82,8 +74,22 @@ def find_unmet_judges(merged: Any, overrides: dict[str, Any]) -> Iterator[tuple[
         if name == "policy_model":
             if at(overrides, (*path, "name")) is None:
                 yield path
-        elif name is None or not is_set_up(name):
+        elif name is None or not can_start(merged, name):
             yield path
+
+
+def can_start(merged: Any, name: str) -> bool:
+    """Tells whether a model server is defined, and has all it needs. Gym has no GPU for a `local_vllm_model`."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        servers: Any = OmegaConf.to_container(merged[name].responses_api_models, resolve=True, throw_on_missing=True)
+    except (OmegaConfBaseException, AttributeError):
+        return False
+    keys = [value for settings in servers.values() for key, value in settings.items() if key.endswith("api_key")]
+    # Gym's configs fall back on these where the variable with a service's key is not set.
+    return "local_vllm_model" not in servers and None not in keys and "MISSING" not in keys
 
 
 def give_judge(merged: Any, paths: list[tuple[str, ...]], judge: dict[str, str]) -> None:
