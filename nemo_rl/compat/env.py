@@ -78,7 +78,7 @@ def _translate_gym(recipe: Translation, block: Tree) -> None:
     ours = {name: block.pop(name) for name in NemoGymConfig.model_fields if name in block}
     ours = {name: value for name, value in ours.items() if value is not None}
     if block.pop("num_gpu_nodes", None):
-        advice = "Serve a judge that needs GPUs yourself, and give Gym its URL"
+        advice = "For a judge that needs GPUs, set judge.model_name"
         recipe.warn(f"{_GYM}.num_gpu_nodes", f"is not applied: Gym's servers share the driver's machine. {advice}")
     for name in _GYM_NO_EFFECT:
         block.pop(name, None)

@@ -48,7 +48,7 @@ class Gateway:
         for route in APIS:
             app.router.add_post(f"/v1{route}", partial(self._call_model, route))
         app.router.add_get(f"{JUDGE_ROUTES}/models", self._judge_models)
-        app.router.add_post(JUDGE_ROUTES + "{route:(/[a-z_]+)+}", self._call_judge)
+        app.router.add_post(JUDGE_ROUTES + "{route:/.*}", self._call_judge)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/tokenize", self._tokenize)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
@@ -123,6 +123,8 @@ class Gateway:
         calls = known or JudgeCalls()
         try:
             with calls.answering():
+                if route not in APIS:  # The key of a judge elsewhere may be good for much else.
+                    raise InvalidRequestError(f"the judge answers {', '.join(APIS)}, and not {route:.100}")
                 if not isinstance(body, dict):
                     raise InvalidRequestError("the body is not a JSON object")
                 reply = await self._judge.answer(route, body, calls)

@@ -45,8 +45,6 @@ class ServedJudge:
         self._has_warned = False
 
     async def answer(self, route: str, body: Json, calls: JudgeCalls) -> JudgeReply:
-        if route not in APIS:
-            raise JudgeError(f"it answers {', '.join(APIS)}, and not {route:.100}")
         if calls not in self._sessions:  # With a key, a reply's seed depends on its prompt and not on timing.
             self._sessions[calls] = Session(next(self._groups), self._seed, key=JUDGE)
         try:
