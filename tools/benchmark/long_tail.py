@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from workloads import SMALL, noise, random_model
+from shapes import random_model
+from workloads import SMALL, noise
 
 import nemo_rl
 

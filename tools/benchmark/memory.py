@@ -16,7 +16,8 @@ from pathlib import Path
 
 import psutil
 from ray._private.thirdparty import pynvml
-from workloads import GROUP_SIZE, SMALL, WORKLOADS
+from shapes import SHAPES, random_model
+from workloads import GROUP_SIZE, LEARNING_RATE, SMALL, WORKLOADS
 
 from nemo_rl.config.compose import load_config
 from nemo_rl.placement.memory import GIB
@@ -25,19 +26,6 @@ from nemo_rl.placement.plan import Plan, make_plan
 
 HERE = Path(__file__).resolve().parent
 STEPS = 3
-_QWEN2 = {"model_type": "qwen2", "num_hidden_layers": 28}
-SHAPES = {
-    # Qwen2.5-1.5B's layers, with a small vocabulary
-    "1.5b": _QWEN2 | {"vocab_size": 49152, "hidden_size": 1536, "intermediate_size": 8960}
-    | {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True},
-    # Qwen2.5-7B
-    "7b": _QWEN2 | {"vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944}
-    | {"num_attention_heads": 28, "num_key_value_heads": 4},
-    # four layers of Qwen3-30B-A3B
-    "moe": {"model_type": "qwen3_moe", "num_hidden_layers": 4, "vocab_size": 49152, "hidden_size": 2048}
-    | {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "norm_topk_prob": True}
-    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
-}  # fmt: skip
 
 
 @dataclass
@@ -49,20 +37,6 @@ class Peaks:
     gpu_by_process: Counter[str] = field(default_factory=Counter)
     host_by_process: Counter[str] = field(default_factory=Counter)
     gpu_by_second: Counter[int] = field(default_factory=Counter)
-
-
-def write_model(shape: str, tokenizer_path: str, folder: Path) -> None:
-    """Draw the weights on the GPU, which is quick. Call it in a process that ends afterwards."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
-    tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape], **tokens), dtype=torch.bfloat16)
-    model.save_pretrained(folder, max_shard_size="4GB")
-    tokenizer.save_pretrained(folder)
 
 
 def watch(process: subprocess.Popen[bytes]) -> Peaks:
@@ -143,12 +117,10 @@ def main() -> None:
     arguments = parse_arguments()
     folder = (arguments.folder or Path(tempfile.mkdtemp())).absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    model = folder / f"memory-{arguments.shape}"
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as helper:
         node = helper.submit(survey, gpus=1).result()
-        if not (model / "tokenizer.json").exists():
-            helper.submit(write_model, arguments.shape, arguments.model, model).result()
+    model = random_model(arguments.shape, arguments.model, folder)
 
     workload = WORKLOADS[arguments.workload]
     logs = Path(tempfile.mkdtemp(prefix=f"{arguments.shape}-", dir=folder))
@@ -165,6 +137,7 @@ def main() -> None:
         "grpo.max_num_steps": STEPS,
         "data.train.data_path": data,
         "env.reward": f"{HERE / 'workloads.py'}:noise",
+        "policy.optimizer.kwargs.lr": LEARNING_RATE,
         "cluster.gpus_per_node": 1,
         "checkpointing.enabled": False,
         "logger.log_dir": logs,

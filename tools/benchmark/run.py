@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,8 @@ from statistics import fmean
 from typing import Any
 
 import psutil
-from workloads import GROUP_SIZE, SMALL, WARM_UP_STEPS, WORKLOADS, Workload, random_model
+from shapes import SHAPES, random_model
+from workloads import GROUP_SIZE, LEARNING_RATE, SMALL, WARM_UP_STEPS, WORKLOADS, Workload
 
 HERE = Path(__file__).resolve().parent
 # TRL's quickest micro-batch on an H100, by shape and workload.
@@ -35,9 +37,10 @@ class Measurement:
         return fmean(self.steps_s[WARM_UP_STEPS:])
 
     def __str__(self) -> str:
-        tokens_per_s = fmean(self.tokens[WARM_UP_STEPS:]) / self.step_s
-        figures = {"step_s": self.step_s, "sampled_tokens_per_s": tokens_per_s, **self.figures}
-        text = " ".join(f"{name}={value:.5g}" for name, value in figures.items())
+        tokens = fmean(self.tokens[WARM_UP_STEPS:])
+        figures = {"step_s": self.step_s, "sampled_tokens": tokens, "sampled_tokens_per_s": tokens / self.step_s}
+        figures |= self.figures
+        text = " ".join(f"{name}={value:.6g}" for name, value in figures.items())
         return f"{text} steps={[round(seconds, 2) for seconds in self.steps_s]}"
 
 
@@ -46,18 +49,19 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("overrides", nargs="*", help="for this trainer")
-    parser.add_argument("--shape", choices=["135m", "1.5b"], default="135m")
+    parser.add_argument("--shape", choices=["135m", *SHAPES], default="135m")
     parser.add_argument("--model", default=SMALL, help="where the 135M model is")
     parser.add_argument("--steps", type=int, default=7, help=f"the first {WARM_UP_STEPS} are not counted")
     parser.add_argument("--prompts", type=int, help="prompts in a step, for this trainer")
     parser.add_argument("--lag", type=int, default=0, help="run this trainer async, with in-flight weight updates")
     parser.add_argument("--gym", action="store_true", help="roll out through NeMo Gym")
     parser.add_argument("--only", choices=["ours", "trl"])
+    parser.add_argument("--checkout", type=Path, default=HERE.parents[1], help="time another version of this trainer")
     parser.add_argument("--trl-micro-batch", type=int)
-    parser.add_argument("--folder", type=Path, help="keeps the logs, and the 1.5B shape for next time")
+    parser.add_argument("--folder", type=Path, help="keeps the logs, and the random model for next time")
     arguments = parser.parse_intermixed_args()
-    if arguments.prompts and arguments.only != "ours":
-        parser.error("--prompts needs --only ours")
+    if (arguments.prompts or arguments.workload == "agent") and arguments.only != "ours":
+        parser.error("--prompts and the agent workload need --only ours")
     return arguments
 
 
@@ -79,6 +83,7 @@ def our_command(arguments: argparse.Namespace, workload: Workload, model: str, d
         "grpo.max_num_steps": total_steps(arguments),
         "policy.max_total_sequence_length": workload.context,
         "policy.generation.max_new_tokens": workload.max_new_tokens,
+        "policy.optimizer.kwargs.lr": LEARNING_RATE,
         "checkpointing.enabled": False,
         "logger.log_dir": data.parent,
     }
@@ -91,9 +96,11 @@ def our_command(arguments: argparse.Namespace, workload: Workload, model: str, d
     if arguments.gym:
         settings |= {"env": "nemo_gym", "env.nemo_gym.root": HERE, "env.nemo_gym.config_paths": "[noise.yaml]"}
         settings["env.nemo_gym.num_copies"] = max(psutil.cpu_count() // 2, 1)
+    elif arguments.workload == "agent":
+        settings["env.agent"] = f"{HERE / 'agent.py'}:play"
     else:
         settings["env.reward"] = f"{HERE / 'workloads.py'}:noise"
-    script = HERE.parents[1] / "examples/run_grpo.py"
+    script = arguments.checkout / "examples/run_grpo.py"
     overrides = [f"{key}={value}" for key, value in settings.items()]
     return [sys.executable, str(script), "--config", "grpo", *overrides, *arguments.overrides]
 
@@ -104,7 +111,8 @@ def measure_ours(arguments: argparse.Namespace, workload: Workload, model: str, 
     started = time.time()
     marks = []
     driver_bytes = 0
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    env = {**os.environ, "PYTHONPATH": str(arguments.checkout.resolve())}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         for line in process.stdout or ():
             print(line, end="", file=sys.stderr)
             if line.startswith(("Ready after", "step ")):
@@ -143,7 +151,7 @@ def main() -> None:
     workload = WORKLOADS[arguments.workload]
     if arguments.prompts:
         workload = replace(workload, prompts=arguments.prompts)
-    model = arguments.model if arguments.shape == "135m" else random_model("1.5b", arguments.model, folder)
+    model = arguments.model if arguments.shape == "135m" else random_model(arguments.shape, arguments.model, folder)
     data = Path(tempfile.mkdtemp(prefix=f"{arguments.shape}-{arguments.workload}-", dir=folder)) / "data.jsonl"
     rows = workload.rows(arguments.gsm8k, workload.prompts * total_steps(arguments))
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))

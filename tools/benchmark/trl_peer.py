@@ -13,7 +13,7 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import GROUP_SIZE, WORKLOADS, noise
+from workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, noise
 
 
 def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
@@ -44,7 +44,7 @@ def main(model: str, data: str, workload_name: str, micro_batch: str, steps: str
         gradient_accumulation_steps=workload.prompts * GROUP_SIZE // int(micro_batch),
         max_completion_length=workload.max_new_tokens,
         max_steps=int(steps),
-        learning_rate=1e-6,
+        learning_rate=LEARNING_RATE,
         shuffle_dataset=False,
         gradient_checkpointing=False,
         bf16=gpu,
