@@ -1,6 +1,7 @@
 """What a machine has to offer, and what it must have in common with the others."""
 
 import ctypes
+import math
 import os
 import platform
 import socket
@@ -29,8 +30,11 @@ class Node:
     memory: int | None = None  # of the host, in bytes, if that is known
 
 
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def count_cores(root: Path = Path("/")) -> int:
+    """Count the cores that this process can keep busy. A pod sees all of its machine's, but has a quota."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [math.ceil(int(time) / int(period)) for time, period in _cgroup_limits(root, "", "cpu.max")]
+    return min([visible, *quotas])
 
 
 def count_gpus() -> int:
@@ -45,16 +49,21 @@ def count_gpus() -> int:
 
 def host_memory(root: Path = Path("/")) -> int:
     """Return the memory that this process may use: the machine's, or less in a container or a Slurm job."""
-    limits = [psutil.virtual_memory().total]
+    limits = _cgroup_limits(root, "", "memory.max") + _cgroup_limits(root, "memory", "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(int(size) for [size] in limits)])
+
+
+def _cgroup_limits(root: Path, controller: str, name: str) -> list[list[str]]:
+    """Read a file's numbers in this process's cgroup and those above it. In version 2, `controller` is empty."""
+    limits = []
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            if controllers in ("", "memory"):  # as cgroups v2 and v1 write it
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
+            if controllers == controller:
                 own = Path(group.lstrip("/"))
-                files = [root / "sys/fs/cgroup" / controllers / each / name for each in (own, *own.parents)]
-                limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()) != "max"]
-    return min(limits)
+                files = [root / "sys/fs/cgroup" / controller / each / name for each in (own, *own.parents)]
+                limits += [file.read_text().split() for file in files if file.exists()]
+    return [limit for limit in limits if "max" not in limit]
 
 
 def survey(address: str = "127.0.0.1", gpus: int = 0) -> Node:

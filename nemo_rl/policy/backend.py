@@ -64,10 +64,13 @@ def join_ranks(spec: PolicySpec, store: dist.Store | None) -> None:
     """Make this process a member of torch's default process group."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
     if not dist.is_initialized():
+        timeout = timedelta(seconds=spec.config.cluster.worker_timeout_s)
+        store = store or dist.HashStore()
+        store.set_timeout(timeout)  # It has one of its own, of five minutes, which a slow load can outlast.
         dist.init_process_group(
             backend="nccl" if spec.device == "cuda" else "gloo",
-            timeout=timedelta(minutes=30),
+            timeout=timeout,
             world_size=spec.world_size,
             rank=spec.rank,
-            store=store or dist.HashStore(),
+            store=store,
         )

@@ -1,5 +1,6 @@
 """Starts a Ray cluster that talks to nothing beyond this machine."""
 
+import os
 import secrets
 import sys
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ _START_TIMEOUT_S = 300
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process, so it cannot differ between runs.
 COMMON_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # A head of `ray start` would still report that its reports are off.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload this folder and install it again.
     "RAY_process_group_cleanup_enabled": "1",  # A dead engine's children would keep its GPU memory.
 }
@@ -49,6 +51,18 @@ class LocalRay:
         # unless this file is in its HOME.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}")
         env = {**self._env, **CLIENT_ENV, "HOME": str(scratch), "RAY_prestart_worker_first_driver": "0"}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_without_agents(scratch)), env.get("PYTHONPATH")]))
         command = [python, "-P", _HEAD_SCRIPT, scratch, str(cpus), str(gpus), str(store_bytes)]
         head = await self._children.start(self._name, command, env, cwd=scratch, scratch=scratch)
         return await head.message(_START_TIMEOUT_S, f"did not start within {_START_TIMEOUT_S} s")
+
+
+def _without_agents(scratch: Path) -> Path:
+    """Return a folder that hides a package of `ray[default]`.
+
+    Ray 2.61 has no other switch for its dashboard's agent, which is slow to start, and listens on three more ports.
+    """
+    folder = scratch / "minimal"
+    folder.mkdir()
+    (folder / "aiohttp_cors.py").write_text("raise ModuleNotFoundError\n")
+    return folder

@@ -58,7 +58,7 @@ async def reserve_cluster(
     await in_thread(importlib.import_module, "nemo_rl.workers.ray_cluster")  # Ray's import would block the loop.
     from nemo_rl.workers.ray_cluster import reserve_on_ray
 
-    return await reserve_on_ray(config, children, cleanup)
+    return await reserve_on_ray(config, policy, children, cleanup)
 
 
 async def _needs_ray(config: ClusterConfig, policy: PolicyConfig) -> bool:

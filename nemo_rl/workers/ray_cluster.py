@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from nemo_rl.concurrency import Thread, in_thread, together
-from nemo_rl.config.schema import ClusterConfig
+from nemo_rl.config.schema import ClusterConfig, PolicyConfig
 from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.placement.nodes import Node, count_gpus, survey, versions
 from nemo_rl.placement.places import Place, ray_address
 from nemo_rl.processes.children import Children, is_inherited
 from nemo_rl.processes.local_ray import CLIENT_ENV, COMMON_ENV, LocalRay
 from nemo_rl.types import Generation, GenerationRequest
-from nemo_rl.workers.handles import Handle, WorkerDiedError
+from nemo_rl.workers.handles import Handle, RankHandle, WorkerDiedError
 from nemo_rl.workers.host import EngineWorker, WorkerHost
 from nemo_rl.workers.mailbox import Answers, Mailbox, MailboxServer
 
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 
 _WORKER_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
-    "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron's tensor parallelism counts on it.
     "TOKENIZERS_PARALLELISM": "false",
     "VLLM_HOST_IP": "127.0.0.1",  # A replica never spans nodes.
 }
@@ -126,12 +125,20 @@ class _ActorClient:
 class RayCluster:
     in_process = False
 
-    def __init__(self, nodes: Sequence[Node], strategies: Sequence[Any], children: Children, timeout_s: float) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        strategies: Sequence[Any],
+        children: Children,
+        timeout_s: float,
+        rank_env: dict[str, str],
+    ) -> None:
         """`strategies` has, for each node, the scheduling strategy that puts an actor there."""
         self.nodes = nodes
         self._strategies = strategies
         self._children = children
         self._timeout_s = timeout_s
+        self._rank_env = rank_env
         self._latest: dict[str, _ActorClient] = {}  # by the worker's name
         self._mailboxes: list[Mailbox[GenerationRequest, Generation]] = []  # those of replaced actors too
         self._sharing = Thread()
@@ -142,7 +149,8 @@ class RayCluster:
         log_file = self._children.log_dir / f"{name.replace(' ', '_')}.log"
         # The placement group holds the GPUs and the plan assigns them, so an actor asks Ray for nothing.
         options = {"num_cpus": 0, "max_concurrency": 2**20, "scheduling_strategy": self._strategies[place.node]}
-        actor = ray.remote(_Actor).options(**options).remote(self.worker_env(place, threads), log_file)
+        env = (self._rank_env if kind is RankHandle else {}) | self.worker_env(place, threads)
+        actor = ray.remote(_Actor).options(**options).remote(env, log_file)
         client = _ActorClient(name, actor, log_file)
         self._latest[name] = client
         self._mailboxes.append(client.mailbox)
@@ -171,7 +179,14 @@ class RayCluster:
         await self._sharing.run(self._sharing.close)  # Ray must not shut down under a `put`.
 
 
-async def reserve_on_ray(config: ClusterConfig, children: Children, cleanup: AsyncExitStack) -> RayCluster:
+def rank_env(policy: PolicyConfig) -> dict[str, str]:
+    """Megatron's tensor parallelism wants kernels to start in order. That would keep FSDP from overlapping them."""
+    return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if policy.megatron_cfg.tensor_model_parallel_size > 1 else {}
+
+
+async def reserve_on_ray(
+    config: ClusterConfig, policy: PolicyConfig, children: Children, cleanup: AsyncExitStack
+) -> RayCluster:
     """Join the cluster at `RAY_ADDRESS` or else start one, and reserve the run's nodes on it."""
     address = ray_address()
     if not address:
@@ -190,7 +205,7 @@ async def reserve_on_ray(config: ClusterConfig, children: Children, cleanup: Asy
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
         raise ComponentError("ray", f"cannot use the cluster at {address}: {error}") from None
     _require_our_versions(nodes)
-    cluster = RayCluster(nodes, strategies, children, config.worker_timeout_s)
+    cluster = RayCluster(nodes, strategies, children, config.worker_timeout_s, rank_env(policy))
     cleanup.push_async_callback(cluster.close)
     return cluster
 

@@ -1,23 +1,18 @@
-"""A real Slurm of two nodes. Each has a network namespace of its own, and a veth pair is their only link.
-
-So a listener on loopback is out of the other node's reach, and no packet leaves the machine.
-"""
+"""A real Slurm of two nodes."""
 
 import os
 import re
 import shutil
 import socket
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from nemo_rl.shipped import ROOT
+from tests.cluster import network
+from tests.cluster.network import ADDRESSES, Network
 from tests.rig.waiting import wait_for
 
-ADDRESSES = {"n1": "10.77.0.1", "n2": "10.77.0.2"}
-_PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter")
+_PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged")
 _CONFIG = """\
 ClusterName=test
 SlurmctldHost={host}({n1})
@@ -46,25 +41,18 @@ def unavailable():
     """Why this cannot run here, if it cannot."""
     if missing := [name for name in _PROGRAMS if not shutil.which(name)]:
         return f"needs Slurm; not found: {', '.join(missing)}"
-    if os.geteuid() or subprocess.run(["unshare", "--net", "true"]).returncode:
-        return "needs root, with the right to make network namespaces"
-    return None
-
-
-def _network(pid):
-    with suppress(OSError):
-        return os.readlink(f"/proc/{pid}/ns/net")
-    return None
+    return network.unavailable()
 
 
 class Slurm:
     def __init__(self, folder, env):
         self._folder, self._env = folder, {**env, "SLURM_CONF": str(folder / "slurm.conf")}
-        self._holders, self._daemons, self._networks = {}, [], {}
+        self._network = Network()
+        self._daemons = []
 
     def start(self):
         folder = self._folder
-        self._connect_nodes()
+        self._network.connect()
         (folder / "slurm.conf").write_text(
             _CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder, **ADDRESSES)
         )
@@ -81,16 +69,15 @@ class Slurm:
         wait_for(lambda: self.run("sinfo", "-hN", "-o%T", check=False).split() == ["idle"] * 2, 90, "idle nodes")
 
     def close(self):
-        for process in self.processes():
-            with suppress(psutil.Error):
-                process.kill()
-        for process in (*self._daemons, *self._holders.values()):
-            process.kill()
+        self._network.close()
+        for process in self._daemons:
             process.wait()
 
     def run(self, *command, node="n1", env=None, check=True):
         env = {**self._env, **{name: str(value) for name, value in (env or {}).items()}}
-        done = subprocess.run(self._on(node, command), env=env, cwd=ROOT, capture_output=True, text=True, timeout=180)
+        done = subprocess.run(
+            self._network.on(node, command), env=env, cwd=ROOT, capture_output=True, text=True, timeout=180
+        )
         assert not (check and done.returncode), f"{command}: {done.stdout}{done.stderr}"
         return done.stdout
 
@@ -103,35 +90,19 @@ class Slurm:
         return self.run("squeue", "-h", "-o%i").split()
 
     def node_of(self, process):
-        return self._networks.get(_network(process.pid))
+        return self._network.node_of(process)
 
     def processes(self):
         """Whatever runs on the nodes, but for the cluster itself."""
-        own = {process.pid for process in (*self._daemons, *self._holders.values())}
-        found = []
-        for process in psutil.process_iter(["name", "status", "cmdline"]):
-            helper = process.info["name"] == "slurmscriptd" or process.info["status"] == psutil.STATUS_ZOMBIE
-            if self.node_of(process) and process.pid not in own and not helper:
-                found.append(process)
-        return found
-
-    def _connect_nodes(self):
-        for node in ADDRESSES:
-            pid = self._holders.setdefault(node, subprocess.Popen(["unshare", "--net", "sleep", "infinity"])).pid
-            wait_for(lambda pid=pid: _network(pid) not in (None, _network("self")), 30, "a network namespace")
-            self._networks[_network(pid)] = node
-        self.run("ip", "link", "add", "n1", "type", "veth", "peer", "name", "n2", "netns", self._holders["n2"].pid)
-        for node, address in ADDRESSES.items():
-            self.run("ip", "address", "add", f"{address}/24", "dev", node, node=node)
-            for device in ("lo", node):
-                self.run("ip", "link", "set", device, "up", node=node)
-
-    def _on(self, node, command):
-        return ["nsenter", f"--target={self._holders[node].pid}", "--net", *map(str, command)]
+        own = {process.pid for process in self._daemons}
+        running = self._network.processes()
+        return [each for each in running if each.pid not in own and each.info["name"] != "slurmscriptd"]
 
     def _daemon(self, node, *command):
         with (self._folder / f"{command[0]}-{node}.log").open("w") as log:
-            self._daemons.append(subprocess.Popen(self._on(node, command), env=self._env, stdout=log, stderr=log))
+            self._daemons.append(
+                subprocess.Popen(self._network.on(node, command), env=self._env, stdout=log, stderr=log)
+            )
 
 
 class Job:

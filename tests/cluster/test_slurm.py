@@ -17,7 +17,8 @@ from nemo_rl.environments.gym.venv import gym_venv
 from nemo_rl.processes.local_ray import COMMON_ENV
 from nemo_rl.processes.venvs import ensure_venv
 from nemo_rl.shipped import ROOT
-from tests.cluster.slurm import ADDRESSES, Slurm, unavailable
+from tests.cluster.network import ADDRESSES
+from tests.cluster.slurm import Slurm, unavailable
 from tests.rig.configs import make_children
 from tests.rig.waiting import wait_for
 

@@ -27,6 +27,22 @@ KEYS = {
 }
 NANO_LAYERS = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
 _KINDS = {"M": "mamba", "E": "moe", "*": "attention", "-": "mlp"}
+NANO = {
+    "layers_block_type": [_KINDS[letter] for letter in NANO_LAYERS],
+    "hidden_size": 2688,
+    "intermediate_size": 1856,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
 
 
 def described(folder, model_type, **settings):
@@ -38,24 +54,7 @@ def described(folder, model_type, **settings):
 
 def nano(folder, layers=NANO_LAYERS):
     """Nemotron 3 Nano, by its published sizes."""
-    return described(
-        folder,
-        "nemotron_h",
-        layers_block_type=[_KINDS[letter] for letter in layers],
-        hidden_size=2688,
-        intermediate_size=1856,
-        num_attention_heads=32,
-        num_key_value_heads=2,
-        head_dim=128,
-        mamba_num_heads=64,
-        mamba_head_dim=64,
-        ssm_state_size=128,
-        n_groups=8,
-        n_routed_experts=128,
-        num_experts_per_tok=6,
-        moe_intermediate_size=1856,
-        moe_shared_expert_intermediate_size=3712,
-    )
+    return described(folder, "nemotron_h", **NANO | {"layers_block_type": [_KINDS[letter] for letter in layers]})
 
 
 def config_with(settings):

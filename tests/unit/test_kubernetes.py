@@ -3,12 +3,14 @@
 import copy
 import gzip
 import os
+import re
 import runpy
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
+import requests
 import yaml
 
 from nemo_rl.config.compose import load_config
@@ -67,7 +69,7 @@ def test_nodes_and_gpus_come_from_the_config_and_the_head_offers_none(render):
 def test_the_cluster_takes_a_token_and_ends_with_the_job(render):
     spec = render(*TWO_NODES)["spec"]
     assert spec["shutdownAfterJobFinishes"] and spec["rayClusterSpec"]["authOptions"] == {"mode": "token"}
-    assert f'"ray=={spec["rayClusterSpec"]["rayVersion"]}"' in (ROOT / "pyproject.toml").read_text()
+    assert f'"ray[default]=={spec["rayClusterSpec"]["rayVersion"]}"' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_every_pod_has_the_shared_volume_shared_memory_and_the_metadata_guard(render):
@@ -75,6 +77,9 @@ def test_every_pod_has_the_shared_volume_shared_memory_and_the_metadata_guard(re
         [container] = pod["spec"]["containers"]
         env = {each["name"]: each["value"] for each in container["env"]}
         assert files(pod)[f"{env['HOME']}/ray_bootstrap_config.yaml"] == "{}"
+        assert env["RAY_USAGE_STATS_ENABLED"] == "0"
+        with pytest.raises(requests.exceptions.MissingSchema):  # Ray posts to it even so, with this library.
+            requests.Request("POST", env["RAY_USAGE_STATS_REPORT_URL"]).prepare()
         assert mounts(pod)[container["workingDir"]]["persistentVolumeClaim"] == {"claimName": "runs"}
         assert Path(env["HF_HOME"]).is_relative_to(container["workingDir"])
         assert mounts(pod)["/dev/shm"]["emptyDir"] == {"medium": "Memory"}
@@ -83,8 +88,9 @@ def test_every_pod_has_the_shared_volume_shared_memory_and_the_metadata_guard(re
 
 def test_the_entrypoint_gives_the_same_run_from_a_file_that_travels_with_it(render, tmp_path):
     (tmp_path / "My_Run.yaml").write_text("defaults: [gsm8k, _self_]\ngrpo: {seed: 7}\n")
-    override = "logger.wandb.name='a b; $c'"
+    override = "logger.wandb.name='a b; $c $$ $(HOME)'"
     job = render("My_Run.yaml", override)
+    assert not re.search(r"\$[$(]", job["spec"]["entrypoint"])  # which Kubernetes would expand
     *command, recipe, last = shlex.split(job["spec"]["entrypoint"])
     assert (command, job["metadata"]["name"]) == (["nemo-rl", "train", "--config"], "my-run")
     (tmp_path / "in_pod.yaml").write_text(files(pods(job)[0])[recipe])

@@ -86,7 +86,8 @@ def test_the_token_is_fresh_and_on_no_command_line_and_in_no_log(slurm):
 
 
 def test_every_step_and_the_attach_script_enter_the_container(slurm):
-    job = slurm.start(CONTAINER="/images/rl one.sqsh", MOUNTS="/data:/data")
+    job_env = {"NEMO_RL_CACHE_DIR": "/data/cache", "NCCL_DEBUG": "INFO", "CUDA_HOME": "/host", "CONTAINER_ENV": "TZ"}
+    job = slurm.start(CONTAINER="/images/rl one.sqsh", MOUNTS="/data:/data", **job_env)
     wait_for((attach := slurm.folder / "7-attach.sh").exists, 60, "the attach script")
     assert subprocess.check_output([attach, "1"], env={**slurm.env, "COMMAND": "echo $RAY_AUTH_MODE"}) == b"token\n"
     job.terminate()
@@ -96,6 +97,7 @@ def test_every_step_and_the_attach_script_enter_the_container(slurm):
     assert len(calls) == 6  # two setups, the sync, two Rays and ours
     for call in calls:
         assert {"--container-image=/images/rl one.sqsh", "--container-name=nemo-rl-7", mounts} <= set(call)
+        assert "--container-env=SLURM_JOB_ID,NCCL_DEBUG,NEMO_RL_CACHE_DIR,TZ" in call
     assert {"--jobid=7", "--nodelist=b"} <= set(attached)
     assert not attach.exists()
 

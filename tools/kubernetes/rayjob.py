@@ -16,6 +16,7 @@ from nemo_rl.compat.load import load_recipe
 from nemo_rl.config.schema import ClusterConfig, Config
 from nemo_rl.config.secrets import Redactor, is_secret
 from nemo_rl.errors import InputError
+from nemo_rl.processes.local_ray import COMMON_ENV
 from nemo_rl.text import read_text
 from nemo_rl.types import Json
 
@@ -28,8 +29,7 @@ _RECIPE = "recipe.yaml"
 _ENV = {
     "HOME": _HOME,
     "HF_HOME": f"{_SHARED}/huggingface",  # The driver downloads the model, and workers read it by its path.
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_process_group_cleanup_enabled": "1",  # A dead engine's children would keep its GPU memory.
+    **COMMON_ENV,
 }
 _NAME = re.compile(r"[a-z]([a-z0-9-]{0,45}[a-z0-9])?")  # KubeRay adds to it, and the result must be a DNS label.
 
@@ -139,11 +139,17 @@ def ray_cluster(arguments: argparse.Namespace, cluster: ClusterConfig, recipe_te
                 "replicas": cluster.num_nodes,
                 "minReplicas": cluster.num_nodes,
                 "maxReplicas": cluster.num_nodes,
-                "rayStartParams": {"num-gpus": str(gpus)},
+                # Ray's store would grow to 30% of the pod's memory, which the plan has other uses for.
+                "rayStartParams": {"num-gpus": str(gpus), "object-store-memory": str(4 * 2**30)},
                 "template": pod(arguments, files, cpus, memory_gib, gpus),
             }
         ],
     }
+
+
+def entrypoint(command: list[str]) -> str:
+    """Quotes a command for the submitter's shell, and for Kubernetes, which first expands `$(NAME)` and `$$` in it."""
+    return re.sub(r"\$(?=[$(])", "$''", shlex.join(command))
 
 
 def ray_job(arguments: argparse.Namespace) -> Json:
@@ -170,7 +176,7 @@ def ray_job(arguments: argparse.Namespace) -> Json:
         "kind": "RayJob",
         "metadata": {"name": name},
         "spec": {
-            "entrypoint": shlex.join(command),
+            "entrypoint": entrypoint(command),
             "backoffLimit": arguments.retries,
             "shutdownAfterJobFinishes": True,
             "submitterPodTemplate": {"spec": submitter},

@@ -47,7 +47,7 @@ class MegatronBackend:
         # Megatron compiles its small fused operations by itself.
         torch.compiler.set_stance("default" if spec.compiled else "force_eager")
         join_ranks(spec, store)
-        start_model_parallelism(policy.megatron_cfg)
+        start_model_parallelism(policy.megatron_cfg, spec.config.cluster.worker_timeout_s)
         self._spec = spec
         self._device = torch.device(spec.device)
         self._head = Head(policy.generation, spec.model.vocab_size, spec.compiled)

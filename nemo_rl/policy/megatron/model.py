@@ -22,7 +22,7 @@ from nemo_rl.types import PolicySpec
 _ACTIVATIONS = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu, "relu2": squared_relu}
 
 
-def start_model_parallelism(parallel: MegatronConfig) -> None:
+def start_model_parallelism(parallel: MegatronConfig, timeout_s: float) -> None:
     if not parallel_state.is_initialized():
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=parallel.tensor_model_parallel_size,
@@ -30,6 +30,7 @@ def start_model_parallelism(parallel: MegatronConfig) -> None:
             pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
             expert_model_parallel_size=parallel.expert_model_parallel_size,
             expert_tensor_parallel_size=parallel.expert_tensor_parallel_size,
+            distributed_timeout_minutes=math.ceil(timeout_s / 60),
         )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
 
