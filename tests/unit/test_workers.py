@@ -27,7 +27,7 @@ async def start(settings, calls, failing=None):
     def spawn(kind, name, place, threads):
         return kind(name, place, invoke)
 
-    cluster = SimpleNamespace(spawn=spawn, nodes=[Node(16)], in_process=False)
+    cluster = SimpleNamespace(spawn=spawn, nodes=[Node(16)], in_process=False, share=None)
     await start_workers(cluster, plan(settings), checkpoint=None)
 
 
