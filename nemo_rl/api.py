@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,9 @@ from typing import Any
 
 from nemo_rl.checkpoint.store import latest_checkpoint
 from nemo_rl.compat.load import load_recipe
-from nemo_rl.config.schema import EnvConfig
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.data.in_memory import Rows, write_rows
-from nemo_rl.environments.python.pickling import pickle_function
-from nemo_rl.environments.python.spawner import require_signature
+from nemo_rl.environments.python.given import Rewards, give
 from nemo_rl.errors import InputError
 from nemo_rl.job import Job
 from nemo_rl.run import Run
@@ -36,8 +34,8 @@ def train(
     config: str | os.PathLike[str] | Mapping[str, Any] = "quickstart",
     overrides: Sequence[str] = (),
     *,
-    reward: Callable[[str, dict[str, Any]], float] | None = None,
-    agent: Callable[[Any, dict[str, Any]], Awaitable[float] | float] | None = None,
+    reward: Rewards | None = None,
+    agent: Callable[..., Any] | None = None,
     data: Rows | None = None,
     validation_data: Rows | None = None,
     callback: Callback | None = None,
@@ -45,7 +43,8 @@ def train(
     """Train, or resume training, as `nemo-rl train` does.
 
     `config` is a recipe's name, a file, or what such a file would hold. `reward` or `agent` replaces its
-    environment. It is pickled and called in other processes, so what it changes there is not seen here.
+    environment; `reward` may be a list, as `env.reward` may. Without `env.in_process`, a function is pickled and
+    called in other processes, so what it changes there is not seen here.
 
     `data` and `validation_data` replace its `data_path`s: each is some dicts, or a Hugging Face `Dataset`.
     `callback` gets each line of `metrics.jsonl` as it is made. If it returns True, the run saves and ends.
@@ -53,25 +52,20 @@ def train(
     Raises `InputError` for a wrong config or data file, `ComponentError` for a failed run, and after a signal
     `KeyboardInterrupt` or `SystemExit`.
     """
-    if reward is not None and agent is not None:
-        raise InputError("reward: cannot be combined with agent, which returns the reward itself")
     if callback is not None and (not callable(callback) or inspect.iscoroutinefunction(callback)):
         raise InputError("callback: must be a plain function, not an async one, that takes a step's metrics")
     with tempfile.TemporaryDirectory() as folder:
         recipe = _write_recipe(config, Path(folder)) if isinstance(config, Mapping) else config
-        if reward is not None:
-            reference = _write_function(reward, "reward", ("text", "row"), Path(folder))
-            overrides = [*overrides, "env=python", f"env.reward='{reference}'", "env.agent=null"]
-        if agent is not None:
-            reference = _write_function(agent, "agent", ("client", "row"), Path(folder))
-            overrides = [*overrides, "env=python", f"env.agent='{reference}'", f"env.reward='{EnvConfig().reward}'"]
+        given = give(reward, agent, Path(folder))
+        overrides = [*overrides, *given.overrides]
         if data is not None:
             overrides = [*overrides, f"data.train.data_path='{write_rows('data', data, Path(folder))}'"]
         if validation_data is not None:
             file = write_rows("validation_data", validation_data, Path(folder))
             overrides = [*overrides, f"data.validation.data_path='{file}'"]
         loaded = load_recipe(os.fspath(recipe), overrides)
-        code = _execute(Run(loaded, Redactor(loaded), agent if reward is None else reward, callback))
+        with given.provide(loaded.env):
+            code = _execute(Run(loaded, Redactor(loaded), agent if reward is None else reward, callback))
     if code == 128 + signal.SIGINT:
         raise KeyboardInterrupt
     if code:
@@ -87,17 +81,6 @@ def _write_recipe(config: Mapping[str, Any], folder: Path) -> Path:
     file = folder / "recipe.yaml"
     file.write_text(json.dumps(config, default=to_json, ensure_ascii=False), encoding="utf-8")
     return file
-
-
-def _write_function(function: Callable[..., Any], name: str, parameters: Sequence[str], folder: Path) -> str:
-    """Pickle the function, and return the reference by which a config names it."""
-    try:
-        require_signature(function, *parameters)
-    except TypeError as error:
-        raise InputError(f"{name}: {error}") from None
-    file = folder / f"{name}.pickle"
-    file.write_bytes(pickle_function(function, name))
-    return f"{file}:function"
 
 
 def _read_metrics(file: Path) -> list[dict[str, float]]:

@@ -19,13 +19,14 @@ log = logging.getLogger(__name__)
 _CLOSE_TIMEOUT_S = 30
 _DESCRIPTORS_PER_ROLLOUT = 3  # A rollout holds a connection to Gym, and Gym holds one to the gateway.
 _OTHER_DESCRIPTORS = 128
+_A_WEEK_S = 7 * 24 * 3600.0
 
 
 class Job(ABC):
     """A command that starts environments, workers or other children, and leaves none of them behind."""
 
     def __init__(self, config: Config, redact: Redactor) -> None:
-        self.config = _within_descriptor_limit(config)
+        self.config = _within_descriptor_limit(_untimed(config) if config.env.in_process else config)
         self.redact = redact
         self.children = Children(config.logger.log_dir, config.cluster.pass_env, redact)
         self.stack = AsyncExitStack()
@@ -99,6 +100,12 @@ async def _close(name: str, close: Callable[[], Awaitable[None]]) -> None:
         await asyncio.wait_for(close(), _CLOSE_TIMEOUT_S)
     except Exception as error:
         log.warning("%s did not close cleanly: %r", name, error)
+
+
+def _untimed(config: Config) -> Config:
+    """Lift the limits that would run out while the driver stands at a breakpoint."""
+    keys = ("judge.timeout_s", "cluster.worker_timeout_s")
+    return config.changed(dict.fromkeys(keys, _A_WEEK_S))
 
 
 def _within_descriptor_limit(config: Config) -> Config:

@@ -54,7 +54,7 @@ from nemo_rl.resume import (
 from nemo_rl.rollout.curriculum import Curriculum
 from nemo_rl.rollout.failures import FailureGuard
 from nemo_rl.rollout.penalties import Penalties
-from nemo_rl.rollout.runner import RolloutRunner
+from nemo_rl.rollout.runner import RolloutRunner, RunLength
 from nemo_rl.rollout.sampler import PromptSampler
 from nemo_rl.rollout.scheduler import Scheduler, planned_steps
 from nemo_rl.steps import Callback, Observer, Steps, StepTimer, TimedSync
@@ -111,7 +111,10 @@ class StartedModel[W]:
 
 
 async def start_rollouts[W](
-    job: Job, start_model: Callable[[], Awaitable[StartedModel[W]]], data: Sequence[Prompts | None]
+    job: Job,
+    start_model: Callable[[], Awaitable[StartedModel[W]]],
+    data: Sequence[Prompts | None],
+    length: RunLength | None = None,
 ) -> tuple[RolloutRunner, StartedModel[W]]:
     """Start the environments that `data` needs and the job's model, and join them by a gateway."""
     config = job.config
@@ -158,7 +161,9 @@ async def start_rollouts[W](
     _, started = await both(together(*gym), serve())
     router = EnvironmentRouter(environments)
     penalties = Penalties(config.reward_penalties, config.env.nemo_gym, config.grpo, started.model.chat_format.codec)
-    return RolloutRunner(router, penalties, config.env, config.grpo, config.policy.max_new_tokens), started
+    runner = RolloutRunner(router, penalties, config.env, config.grpo, config.policy.max_new_tokens, length)
+    job.stack.callback(runner.weights.report_unused)  # The job may end before a step's rewards have arrived.
+    return runner, started
 
 
 class Run(Job):
@@ -168,10 +173,10 @@ class Run(Job):
         self,
         config: Config,
         redact: Redactor,
-        function: Callable[..., object] | None = None,
+        function: Callable[..., object] | Sequence[Callable[..., object] | str] | None = None,
         callback: Callback | None = None,
     ) -> None:
-        """`function` is the one that `env.reward` or `env.agent` names, if that is a pickle."""
+        """`function` is what `env.reward` or `env.agent` names, if it was given to `nemo_rl.train`."""
         super().__init__(config, redact)
         self._start_time = time.monotonic()
         self._callback = callback
@@ -207,12 +212,18 @@ class Run(Job):
             print_change_of_learning_rate(saved, config, self._prompts.mix)
 
         start_model = partial(self._start_workers, checkpoints, self.add_component("workers"))
-        runner, started = await start_rollouts(self, start_model, [self._validation, self._prompts])
+        length = RunLength(
+            self._planned_steps(start), config.grpo.num_prompts_per_step / self._prompts.mix.places_in(1)
+        )
+        runner, started = await start_rollouts(self, start_model, [self._validation, self._prompts], length)
         log.info("Ready after %.0f s, at step %d.", time.monotonic() - self._start_time, start.step)
         await self._train(started, runner, sampler, checkpoints)
         log.info("The logs are in %s.", config.logger.log_dir)
         if checkpoints.latest:
             log.info("The model is in %s.", checkpoints.latest / "model")
+
+    def _planned_steps(self, start: Progress) -> int:
+        return planned_steps(self.config.grpo, self._prompts.mix, start.step, start.planned_rows)
 
     def _make_sampler(self, start: Progress) -> PromptSampler:
         config = self.config
@@ -292,18 +303,22 @@ class Run(Job):
         files = started.model.files
         start = checkpoints.start
         rows = len(self._prompts)
-        total_steps = planned_steps(config.grpo, self._prompts.mix, start.step, start.planned_rows)
+        total_steps = self._planned_steps(start)
         identity = self._claim_identity(checkpoints.resumed, files.info)
         stop = self._stop_event()
 
         async def play(group_id: int, row: int) -> tuple[Episode, ...]:
-            return await runner.play(self._prompts[row], group_id, config.grpo.num_generations_per_prompt)
+            count = config.grpo.num_generations_per_prompt
+            return await runner.play(self._prompts[row], group_id, count, step=scheduler.version)
 
         def write_description(checkpoint: Path) -> None:
             files.save(checkpoint / "model", workers.plan.ranks[0][0].precision)
             write_config(checkpoint, self.redact.config())
 
-        tracker = Tracker(config.logger, self.redact, start.step, total_steps, rows, sampler, files.tokenizer)
+        shows_bar = not config.env.in_process  # It would draw over a debugger's prompt.
+        tracker = Tracker(
+            config.logger, self.redact, start.step, total_steps, rows, sampler, files.tokenizer, shows_bar
+        )
         await self.stack.enter_async_context(tracker)
         failures = FailureGuard(self._prompts.source_row, has_one_row=self._prompts.num_source_rows == 1)
         scheduler = Scheduler(sampler, play, config.grpo, start.step, stop, failures, self._prompts.dataset_of)

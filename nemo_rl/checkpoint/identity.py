@@ -79,10 +79,18 @@ def function_key(env: EnvConfig) -> str:
     return AGENT if env.agent else REWARD
 
 
-def function_digest(function: Callable[..., Any]) -> str:
+def function_digest(function: Callable[..., Any] | Sequence[Callable[..., Any] | str]) -> str:
     """Digest what a function does, wherever it was typed. Its pickle would differ between two notebook cells."""
+    if isinstance(function, Sequence):
+        return _digest(
+            [_reference_digest(each) if isinstance(each, str) else function_digest(each) for each in function]
+        )
     inner = function.func if isinstance(function, partial) else function
     return _digest(_describe(function, getattr(inner, "__module__", None), seen=()))
+
+
+def _reference_digest(reference: str) -> str:
+    return _code_digests(EnvConfig(reward=reference)).get(REWARD, reference)
 
 
 def _code_digests(env: EnvConfig) -> dict[str, str]:

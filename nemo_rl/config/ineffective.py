@@ -205,6 +205,8 @@ def _curriculum(data: DataConfig, epochs: int) -> Iterator[_Idle]:
 
 def _env(config: Config) -> Iterator[_Idle]:
     gym = config.env.nemo_gym
+    if config.env.in_process:
+        yield _Idle("env", ("reward_timeout_s", "rollout_timeout_s", "max_processes"), "with env.in_process=true")
     if all(dataset.scoring for dataset in config.data.train_datasets + config.data.validation_datasets):
         yield _Idle("env", ("reward", "agent"), "in which every dataset has its own reward or agent")
     if config.is_one_reply:

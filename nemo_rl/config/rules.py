@@ -160,7 +160,7 @@ def _env(config: Config) -> Iterator[str]:
     for key in env.non_default_keys():
         if key in ("reward", "agent") and env.name != "python":
             yield f"env.{key}: needs env=python"
-        if key in ("reward_timeout_s", "max_processes") and "python" not in kinds:
+        if key in ("reward_timeout_s", "max_processes", "in_process") and "python" not in kinds:
             yield f"env.{key}: needs env=python"
     if env.name == "python":
         yield from _references("env", env)

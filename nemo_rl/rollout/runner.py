@@ -126,6 +126,8 @@ class RolloutRunner:
         return tuple(each if isinstance(each, Episode) else finish(each) for each in samples)
 
     async def _attempt(self, rollout: Rollout) -> Outcome:
+        if self._env.in_process:  # It may stand at a breakpoint.
+            return await self._environment.run(rollout)
         limit = self._env.rollout_timeout_s
         patience = min(limit / 2, _LONGEST_SILENT_WAIT_S)
         row = rollout.prompt.row

@@ -96,6 +96,11 @@ class Scheduler:
         await cancel([*(step.batch for step in self._admitted), *self._groups])
 
     @property
+    def version(self) -> int:
+        """The version that groups now start with."""
+        return self._version
+
+    @property
     def finished(self) -> bool:
         """Whether the last batch of the run has been taken."""
         return not self._admitted and not self._has_more_steps

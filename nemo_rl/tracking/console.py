@@ -27,7 +27,7 @@ _HIGH_LOGPROB_ERROR = 1.1
 
 
 class ConsoleLog:
-    def __init__(self, steps_done: int, total_steps: int) -> None:
+    def __init__(self, steps_done: int, total_steps: int, shows_bar: bool = True) -> None:
         console = Console()
         self._bar = Progress(
             "steps",
@@ -36,7 +36,8 @@ class ConsoleLog:
             TimeElapsedColumn(),
             TimeRemainingColumn(),
             console=console,
-            disable=not console.is_interactive,  # In a file it would appear once, after the closing lines.
+            # In a file it would appear once, after the closing lines.
+            disable=not (shows_bar and console.is_interactive),
             refresh_per_second=1,
             speed_estimate_period=3600,
         )

@@ -36,6 +36,7 @@ class Tracker:
         num_rows: int,
         sampler: SamplerProgress,
         tokenizer: Any = None,
+        shows_bar: bool = True,
     ) -> None:
         self._num_rows = num_rows
         self._sampler = sampler
@@ -43,7 +44,7 @@ class Tracker:
             self._folder = RunFolder(config, redact, resumed_step, tokenizer_json(tokenizer))
         self._disk = Thread()
         self._writing: asyncio.Future[None] | None = None
-        self._console = ConsoleLog(resumed_step, total_steps)
+        self._console = ConsoleLog(resumed_step, total_steps, shows_bar)
         self._sinks = _start_sinks(config, redact, self._folder.path, resumed_step)
 
     async def __aenter__(self) -> Self:

@@ -81,6 +81,8 @@ class EnvConfig(Section):
     """A reward function that takes longer is killed."""
     max_processes: Count | None = None
     """The most processes that import and run your function. Null: what fits in a quarter of the memory, up to 1024."""
+    in_process: bool = False
+    """For debugging: run your functions in the driver, one call at a time and untimed, so that `breakpoint()` stops."""
     rollout_timeout_s: Positive = 3600.0
     """A rollout that takes longer has failed."""
     max_retries: int = Field(2, ge=0)

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, contextmanager
 from urllib.parse import urlsplit
 
 from nemo_rl.config.schema import EnvConfig
-from nemo_rl.environments.python.agent_pool import AgentPool, start_agent_pool
+from nemo_rl.environments.python.agent_pool import AgentInProcess, AgentPool, start_agent_pool
 from nemo_rl.environments.python.extras import Supplier
 from nemo_rl.environments.scores import with_reward
 from nemo_rl.errors import ContextOverflowError, RolloutError
@@ -35,7 +35,7 @@ class AgentEnvironment:
         self._chat = chat
         self._children = children
         self._suppliers = suppliers or {}
-        self._agents: asyncio.Future[AgentPool] = asyncio.Future()
+        self._agents: asyncio.Future[AgentPool | AgentInProcess] = asyncio.Future()
         self._stack = AsyncExitStack()
 
     def __str__(self) -> str:

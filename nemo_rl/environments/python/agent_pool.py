@@ -14,6 +14,7 @@ from nemo_rl.concurrency import cancel
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.environments.python.agent_process import AgentProcess, CrowdedError, Seat
 from nemo_rl.environments.python.extras import Supplier, require_supplied, supplying
+from nemo_rl.environments.python.in_process import InProcess, with_variables
 from nemo_rl.environments.python.process_pool import MAX_STANDING, memory_limit, processes_that_fit
 from nemo_rl.environments.python.programs import find_programs
 from nemo_rl.environments.python.user_process import Loaded, LoadError, Spawner, start_spawner, user_env
@@ -140,13 +141,36 @@ class AgentPool:
             )
 
 
+class AgentInProcess:
+    """Plays the agents in the driver, one after another."""
+
+    def __init__(self, reference: str, suppliers: Mapping[str, Supplier]) -> None:
+        from nemo_rl.environments.python.agent_function import AgentFunction  # It imports openai.
+
+        self._agent = InProcess([reference], AgentFunction)
+        self._suppliers = suppliers
+        require_supplied(self._agent.about["needs"], suppliers, "the agent")
+
+    async def play(self, base_url: str, new_key: Callable[[], AbstractContextManager[str]], row: Json) -> Any:
+        with new_key() as api_key, supplying(self._agent.about["extras"], self._suppliers) as extras:
+            answer = await self._agent.call((base_url, api_key, row, extras))
+            if "error" in answer:
+                raise RolloutError(answer["error"])
+            return answer["result"]
+
+
 async def start_agent_pool(
     config: EnvConfig, gateway_host: str, children: Children, stack: AsyncExitStack, suppliers: Mapping[str, Supplier]
-) -> AgentPool:
+) -> AgentPool | AgentInProcess:
     """Return once one process has loaded `env.agent`. Closing `stack` ends them all."""
     assert config.agent
     env = {**_NO_TRACING, **user_env(config.max_processes), **_past_proxies(gateway_host)}
     try:
+        if config.in_process:
+            stack.enter_context(
+                with_variables({name: env[name] for name in (*_NO_TRACING, *_past_proxies(gateway_host))})
+            )
+            return AgentInProcess(config.agent, suppliers)
         spawner = await start_spawner("agent", [config.agent], env, children, stack, _SCRIPT)
         first = await spawner.spawn()
     except LoadError as error:

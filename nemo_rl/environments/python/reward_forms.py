@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _NOT_TRL_COLUMNS = ("prompt", "completion", "completion_ids")
 class RewardFunctions:
     """The functions of `env.reward`, as the driver calls them."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, *sources: Source) -> None:
         self._functions = [RewardFunction(source.load(), source.name if len(sources) > 1 else "") for source in sources]
         self.about = [{"form": each.form, "extras": each.extras, "needs": each.needs} for each in self._functions]
 

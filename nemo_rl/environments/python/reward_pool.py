@@ -1,4 +1,4 @@
-"""The user's reward functions, called in processes of their own."""
+"""The user's reward functions, called in processes of their own or, with `env.in_process`, in the driver."""
 
 import asyncio
 from collections import Counter
@@ -12,8 +12,9 @@ from typing import Any, Protocol
 from nemo_rl.config.schema import EnvConfig
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.environments.python.extras import Supplier, require_supplied, supplying
+from nemo_rl.environments.python.in_process import InProcess
 from nemo_rl.environments.python.process_pool import ProcessPool
-from nemo_rl.environments.python.reward_forms import Form
+from nemo_rl.environments.python.reward_forms import Form, RewardFunctions
 from nemo_rl.environments.python.user_process import LoadError, ProcessDiedError, start_spawner, user_env
 from nemo_rl.environments.scores import is_metric, with_part, with_reward
 from nemo_rl.errors import InputError, NoRewardError, RolloutError
@@ -156,20 +157,26 @@ async def start_reward_pool(
     config: EnvConfig, children: Children, stack: AsyncExitStack, suppliers: Mapping[str, Supplier] | None = None
 ) -> RewardPool:
     """Returns once one process has loaded `env.reward`, while more start. Closing `stack` ends them all."""
-    references = config.reward_functions
-    env = user_env(config.max_processes)
     try:
-        spawner = await start_spawner("reward function", references, env, children, stack, _SCRIPT)
-        first = await spawner.spawn()
+        caller, about = await _load(config, children, stack)
     except LoadError as error:
-        raise InputError(children.redact(f"env.reward: cannot load {', '.join(references)}: {error}")) from None
+        references = ", ".join(config.reward_functions)
+        raise InputError(children.redact(f"env.reward: cannot load {references}: {error}")) from None
+    functions = [LoadedFunction(index, part, **about[index]) for index, part in enumerate(_part_names(config))]
+    return RewardPool(caller, functions, suppliers or {}, config.reward_timeout_s, children.redact)
+
+
+async def _load(config: EnvConfig, children: Children, stack: AsyncExitStack) -> tuple[Caller, Any]:
+    """Returns where the functions run, and what they say of themselves."""
+    if config.in_process:
+        loaded = InProcess(config.reward_functions, RewardFunctions)
+        return loaded, loaded.about
+    env = user_env(config.max_processes)
+    spawner = await start_spawner("reward function", config.reward_functions, env, children, stack, _SCRIPT)
+    first = await spawner.spawn()
     processes = ProcessPool(spawner, first, config.max_processes)
     stack.push_async_callback(processes.close)
-    functions = [
-        LoadedFunction(index, part, **about)
-        for index, (part, about) in enumerate(zip(_part_names(config), first.about, strict=True))
-    ]
-    return RewardPool(processes, functions, suppliers or {}, config.reward_timeout_s, children.redact)
+    return processes, first.about
 
 
 def _part_names(config: EnvConfig) -> list[str | None]:

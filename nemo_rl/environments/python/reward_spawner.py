@@ -6,4 +6,4 @@ from nemo_rl.environments.python.reward_forms import RewardFunctions
 from nemo_rl.environments.python.spawner import main
 
 if __name__ == "__main__":
-    main(sys.argv[1:-1], sys.argv[-1], load=lambda *sources: RewardFunctions(sources))
+    main(sys.argv[1:-1], sys.argv[-1], load=RewardFunctions)

@@ -24,6 +24,7 @@ import socketserver
 import sys
 import sysconfig
 import traceback
+from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -189,6 +190,8 @@ def describe(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     what = f"{type(error).__name__}: {error}"
+    if isinstance(error, BdbQuit):
+        what += "a breakpoint needs env.in_process=true, since this process has no terminal"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_plumbing(frame.filename)]
     if not frames:
         return what
