@@ -17,9 +17,13 @@ class Thread:
         threading.Thread(target=self._serve, daemon=True).start()
 
     def run[T](self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self.submit(function, *args))
+
+    def submit[T](self, function: Callable[..., T], *args: Any) -> Future[T]:
+        """Do what `run` does, for a caller that has no event loop."""
         future: Future[T] = Future()
         self._calls.put(partial(_fulfil, future, function, args))
-        return asyncio.wrap_future(future)
+        return future
 
     def close(self) -> None:
         """End the thread after the calls that it already has."""

@@ -23,8 +23,11 @@ class Policy(Protocol):
     async def applied_updates(self) -> int | None:
         """How many updates have changed the weights since it started; None if a failure has left them in doubt."""
 
-    async def save(self, folder: Path) -> None:
-        """Write `model/` and `optimizer/` under `folder`."""
+    async def begin_save(self, folder: Path) -> None:
+        """Start to write the present weights and optimizer state under `folder`. Training may go on after this."""
+
+    async def finish_save(self) -> None:
+        """Wait until they are whole on the disk. This needs no GPU, so it may run outside `WeightSync.training`."""
 
 
 class Engine(Protocol):

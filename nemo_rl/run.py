@@ -324,12 +324,14 @@ class Run(Job):
         scheduler = Scheduler(sampler, play, config.grpo, start.step, stop, failures, self._prompts.dataset_of)
         trainer = self._make_trainer(workers, files.info, total_steps)
         weights = TimedSync(workers.weights, stop)
+        saver = Saver(checkpoints, identity, workers.policy, weights, write_description)
+        self.stack.push_async_callback(saver.abandon)
         steps = Steps(
             scheduler,
             StepTimer(scheduler.stopwatch, trainer.stopwatch, weights.stopwatch, workers.engine),
             Validator(runner, self._validation, config.grpo, stop, tracker),
             tracker,
-            Saver(checkpoints, identity, workers.policy, weights, write_description),
+            saver,
             Observer(self._callback, stop),
         )
         gc.collect()

@@ -133,14 +133,17 @@ class Steps:
         self._add_metrics(await self._validator.run_if_due(step, is_last=self._scheduler.finished))
         await self._log()
         await self._observer.show(step, self._progress.metrics)
+        await self._saver.raise_if_failed()
         if self._saver.checkpoints.is_due(step):
-            await self._save()
+            await self._begin_save()
         self._timer.restart()
 
     async def end(self) -> None:
-        """Save the last step that was trained, unless that has been done."""
+        """Save the last step that was trained, unless that has been done, and wait until it is published."""
+        await self._saver.finish()
         if self._saver.checkpoints.lacks(self._progress.step):
-            await self._save()
+            await self._begin_save()
+            await self._saver.finish()
 
     async def rescue(self) -> None:
         """Log and save the last step that was trained, as far as the error that is ending the run allows."""
@@ -150,11 +153,16 @@ class Steps:
         with suppress(Exception):  # The logger may be what has failed.
             await self._log()
             await self._tracker.flush()
+        try:
+            await self._saver.finish()
+        except Exception as error:
+            log.warning("%s", abridged(str(error)))
         if not self._saver.checkpoints.lacks(step):
             return
         try:
             await self._saver.require_updates(self._updates)
-            await self._saver.save(self._progress)
+            await self._saver.begin(self._progress)
+            await self._saver.finish()
         except Exception as error:
             log.warning("Step %d could not be saved. %s", step, abridged(str(error)))
         else:
@@ -172,6 +180,6 @@ class Steps:
         if groups is not None:
             await self._tracker.record(self._progress.step, self._progress.metrics, groups)
 
-    async def _save(self) -> None:
+    async def _begin_save(self) -> None:
         await self._tracker.flush()  # A resumed run never logs this step again.
-        await self._saver.save(self._progress)
+        await self._saver.begin(self._progress)

@@ -7,7 +7,8 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from nemo_rl.types import Json, SamplerState
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # Fields that an earlier release can ignore do not raise it.
+FORMAT_VERSION = 2  # Fields that an earlier release can ignore do not raise it.
 _STATE = "state.json"
 _UNFINISHED = ".unfinished"
 
@@ -64,22 +65,33 @@ class Checkpoints:
     def is_due(self, step: int) -> bool:
         return self.lacks(step) and step % self._config.save_period == 0
 
-    async def save(self, progress: Progress, identity: RunIdentity, write: Callable[[Path], Awaitable[None]]) -> None:
-        """Publish a checkpoint, and prune the others. `write` fills a folder with everything but the state."""
-        folder = self._folder(progress.step)
-        unfinished = self._root / _UNFINISHED
+    def clear_unfinished(self) -> None:
+        """Remove what a save that failed or was killed has left."""
+        shutil.rmtree(self._root / _UNFINISHED, ignore_errors=True)
+
+    @contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """Yield the folder that becomes a step's checkpoint. After an error, nothing is left of it."""
+        # Its name is the step's own: another node may still take a name that was used before for the earlier folder.
+        unfinished = self._root / _UNFINISHED / self._folder(step).name
         try:
-            shutil.rmtree(unfinished, ignore_errors=True)
-            unfinished.mkdir(parents=True)
-            await write(unfinished)
+            unfinished.mkdir(parents=True, exist_ok=True)
+            yield unfinished
+        except (OSError, ComponentError) as error:
+            self.clear_unfinished()
+            message = f"cannot write {self._folder(step)}; earlier ones are intact. {error}"
+            raise ComponentError("checkpoint", message) from None
+
+    async def publish(self, progress: Progress, identity: RunIdentity) -> None:
+        """Add the state to a folder that is otherwise whole, make it a checkpoint, and prune the others."""
+        folder = self._folder(progress.step)
+        with self.writing(progress.step) as unfinished:
             (unfinished / _STATE).write_text(json.dumps(_as_state(progress, identity)))
             await in_thread(_sync, *unfinished.rglob("*"), unfinished)
             unfinished.rename(folder)
             _sync(self._root)
-        except (OSError, ComponentError) as error:
-            shutil.rmtree(unfinished, ignore_errors=True)
-            raise ComponentError("checkpoint", f"cannot write {folder}; earlier ones are intact. {error}") from None
         self.latest = folder
+        self.clear_unfinished()
         self._warn_if_unranked(progress.metrics)
         await in_thread(self._prune)
 
@@ -167,7 +179,7 @@ def _read_state(path: Path) -> Json:
         version = state["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"checkpointing.checkpoint_dir: {path} is not a checkpoint of ours: {error}") from None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"checkpointing.checkpoint_dir: {path} has format version {version}, and this release reads "
             f"up to {FORMAT_VERSION}. Upgrade nemo-rl"

@@ -21,7 +21,8 @@ from nemo_rl.models.loading import load_model, stored_names
 from nemo_rl.models.names import StoredNames, tensors_of
 from nemo_rl.models.vocabulary import GrammarError, GrammarMatcher, vocabulary_of
 from nemo_rl.types import Distribution, EngineSpec, Generation, GenerationRequest, Routes, TokenMask
-from nemo_rl.weights.transport import Link, Manifest, Receiver
+from nemo_rl.weights.buckets import Manifest
+from nemo_rl.weights.transport import Link, Receiver
 
 
 @dataclass(eq=False)

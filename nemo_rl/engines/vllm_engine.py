@@ -20,7 +20,8 @@ from nemo_rl.concurrency import Thread
 from nemo_rl.engines.vllm_rules import Rules
 from nemo_rl.models.vocabulary import GrammarError, GrammarMatcher, vocabulary_of
 from nemo_rl.types import Distribution, EngineSpec, Generation, GenerationRequest, Routes, TokenMask
-from nemo_rl.weights.transport import Link, Manifest
+from nemo_rl.weights.buckets import Manifest
+from nemo_rl.weights.transport import Link
 
 _SMALL_MODEL = 4e9  # parameters. A larger one's GPU work hides vLLM's own scheduling.
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import MLAAttention
 
-from nemo_rl.weights.transport import Manifest, Receiver
+from nemo_rl.weights.buckets import Manifest
+from nemo_rl.weights.transport import Receiver
 
 
 class WeightUpdate:

@@ -7,16 +7,19 @@ half of a multimodal checkpoint.
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
+from nemo_rl.checkpoint.pieces import Block, Box
 from nemo_rl.models.family import HfConfig
 
 _LAYER = re.compile(r".*?\.\d+\.|")  # the start of a name, up to its first number
@@ -44,6 +47,13 @@ class _Unit:
     rearranged: bool  # if not, it is one tensor under another name, or under the same
 
 
+class _WithoutCopies(TorchFunctionMode):
+    """Leaves the result of a conversion a view where it can be one, so that it shows where it came from."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function is Tensor.contiguous else function(*args, **kwargs or {})
+
+
 class StoredNames:
     """Converts the tensors of a model's text half. The vision and audio towers are neither trained nor sent."""
 
@@ -55,11 +65,38 @@ class StoredNames:
         self.own = {name: each for name, each in tensors_of(model).items() if name.startswith(tuple(self._prefixes))}
         self._towers = _tower_names(self._saver) if multimodal else set()
 
-        stored = self._revert(self.own)
-        self.shapes = {name: tuple(each.shape) for name, each in stored.items() if each.is_floating_point()}
-        self._units = self._find_units(stored)
+        self.stored = self._revert(self.own)
+        self.shapes = {name: tuple(each.shape) for name, each in self.stored.items() if each.is_floating_point()}
+        embedding = model.get_input_embeddings().weight
+        self.embedding = next((name for name, each in self.stored.items() if each is embedding), None)
+        self._units = self._find_units(self.stored)
         self._own_names = {unit.stored[0]: unit.own[0] for unit in self._units if not unit.rearranged}
         self._unit_of = {name: unit for unit in self._units for name in unit.own}
+
+    @cached_property
+    def blocks(self) -> dict[str, list[Block]]:
+        """The stored tensors in each of the model's, where those are only laid end to end, as a layer's experts are."""
+        blocks: dict[str, list[Block]] = defaultdict(list)
+        for unit in self._units:
+            owner_of = {id(self.own[name]): name for name in unit.own}
+            views = {unit.stored[0]: self.own[unit.own[0]]}
+            if unit.rearranged:
+                with _WithoutCopies():
+                    views = self._revert({name: self.own[name] for name in unit.own})
+            bases = {name: id(view if view._base is None else view._base) for name, view in views.items()}
+            if all(bases[name] in owner_of and view.is_contiguous() for name, view in views.items()):
+                for name, view in views.items():
+                    blocks[owner_of[bases[name]]].append(Block(Box.whole(name, view.shape), int(view.storage_offset())))
+        return dict(blocks)
+
+    def holders(self, stored_names: Iterable[str]) -> list[str]:
+        """Return the model's tensors from which some stored ones are made."""
+        return list(dict.fromkeys(own for name in stored_names for own in self._holders[name]))
+
+    @cached_property
+    def _holders(self) -> dict[str, tuple[str, ...]]:
+        of_units = {name: unit.own for unit in self._units for name in unit.stored}
+        return of_units | {block.box.name: (own,) for own, blocks in self.blocks.items() for block in blocks}
 
     def to_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Convert the model's tensors as they come, holding no more than one layer's."""
@@ -73,10 +110,14 @@ class StoredNames:
             if waiting.keys() >= set(unit.own):
                 yield from self._revert({each: waiting.pop(each) for each in unit.own}).items()
 
-    def from_stored(self, stored: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Yield each of the model's tensors of which `stored` has all the parts."""
+    def from_stored(
+        self, stored: Mapping[str, Tensor], only: Collection[str] | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield each of the model's tensors of which `stored` has all the parts, or those of their units in `only`."""
         present = set(stored)
         for unit in self._units:
+            if only is not None and not any(name in only for name in unit.own):
+                continue
             if present.issuperset(unit.stored):
                 yield from self._assemble(unit, stored).items()
             elif present.issuperset(unit.own):  # Some checkpoints of format 1 have the model's own names.

@@ -10,22 +10,44 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_rl.checkpoint.pieces import Piece
 from nemo_rl.types import Floats, MicroBatch, PolicySpec
+from nemo_rl.weights.transport import BucketSource
 
 type Sums = dict[str, Tensor]  # one micro-batch's loss and diagnostics
-type NamedTensors = Iterator[tuple[str, Tensor]]
 
 # A state is one tensor for each parameter. Beside these two, there are the optimizer's own, such as "exp_avg".
 MASTER = "master"  # the float32 weights, with any adapter merged in, and the buffers
 ADAPTER = "adapter"
 
 
+class RankState(BucketSource, Protocol):
+    """One rank's part of the weights and the optimizer's state, as pieces of a Hugging Face checkpoint's tensors.
+
+    So either back end, under any layout, reads the other's checkpoints. All ranks must make each call together.
+    """
+
+    def stored_tensors(self, state: str) -> Mapping[str, Tensor]:
+        """Return a `placeholder` for each whole tensor of `MASTER` or `ADAPTER`."""
+
+    def export(self, state: str) -> Iterator[Piece]:
+        """Yield this rank's share of one state. Each number is in just one rank's share."""
+
+    def restore(self, state: str, source: Mapping[str, Tensor]) -> None:
+        """Load what this rank holds of one state."""
+
+    def restore_buffers(self, source: Mapping[str, Tensor]) -> None:
+        """Load the buffers among a `MASTER` state. An adapter leaves the parameters alone, but an expert bias moves."""
+
+
 class Backend(Protocol):
     """One rank's part of the model, the reference model and the optimizer.
 
-    Tensors leave and enter whole, under their names in a Hugging Face checkpoint. So either back end, on any number
-    of ranks, reads the other's checkpoints.
+    It is made with the pretrained weights, unless it is told that it `resumes` and they would all be replaced.
     """
+
+    @property
+    def state(self) -> RankState: ...
 
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats] | None:
         """Return the targets' logprobs, or None if another rank returns them."""
@@ -38,18 +60,6 @@ class Backend(Protocol):
 
     def step(self, lr: float) -> float:
         """Clip and apply the gradient, unless it is not finite. Return its norm before clipping."""
-
-    def engine_weights(self) -> NamedTensors:
-        """Yield what the engines load: the tensors of `ModelInfo.weight_shapes`."""
-
-    def export(self, state: str) -> NamedTensors:
-        """Yield one state for a checkpoint."""
-
-    def restore(self, state: str, tensors: Mapping[str, Tensor]) -> None:
-        """Load what `export` yielded."""
-
-    def restore_buffers(self, tensors: Mapping[str, Tensor]) -> None:
-        """Load the buffers among a `MASTER` state. An adapter leaves the parameters alone, but an expert bias moves."""
 
     def save_adapter_config(self, folder: Path) -> None:
         """Write the file that peft needs beside an adapter's tensors."""

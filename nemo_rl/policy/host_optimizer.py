@@ -24,7 +24,8 @@ _STREAMS = 3  # While one piece comes in, another goes out.
 class HostOptimizer(torch.optim.Optimizer):
     def __init__(self, like: torch.optim.Optimizer, config: OptimizerConfig) -> None:
         """Take the place of `like`, which has made no step yet, with the same parameters and settings."""
-        super().__init__(like.param_groups, like.defaults)
+        super().__init__([{"params": []}], like.defaults)
+        self.param_groups = like.param_groups  # torch would refuse Megatron's float32 shards, which are views.
         self._is_adam = config.is_adam
         self._streams: list[Any] = []
         for group in self.param_groups:

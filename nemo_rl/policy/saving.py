@@ -1,11 +1,16 @@
-"""A back end's weights and optimizer state, to and from a checkpoint. docs/outputs.md has the format."""
+"""One rank's part of the weights and the optimizer's state, to and from a checkpoint."""
 
 import json
+from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
 
-from nemo_rl.checkpoint.shards import Shards, write_shards
+from nemo_rl.checkpoint.file_layout import into_own_file, into_whole_tensors, json_file
+from nemo_rl.checkpoint.receipts import Receipt
+from nemo_rl.checkpoint.shards import open_saved
+from nemo_rl.checkpoint.writer import Write, write_in_background, write_now
 from nemo_rl.config.schema.policy import OptimizerConfig
 from nemo_rl.policy.backend import ADAPTER, MASTER, Backend
 from nemo_rl.types import PolicySpec
@@ -16,41 +21,50 @@ _OPTIMIZER = Path("optimizer")
 _COUNT = _OPTIMIZER / "optimizer.json"
 
 
-def save(backend: Backend, spec: PolicySpec, updates: int, folder: Path) -> None:
-    """Write this rank's share of the files. All ranks must call it together."""
+def begin_save(backend: Backend, spec: PolicySpec, updates: int, folder: Path) -> Future[list[Receipt]]:
+    """Start to write this rank's part, and return once training may go on. All ranks must call it together."""
+    write = write_in_background if spec.saves_in_background else write_now
+    written = write(_writes(backend, spec, updates, folder))
+    if spec.rank == 0 and spec.config.policy.lora_cfg.enabled:
+        backend.save_adapter_config(folder / _ADAPTER.parent)
+    return written
+
+
+def _writes(backend: Backend, spec: PolicySpec, updates: int, folder: Path) -> Iterator[Write]:
     policy = spec.config.policy
-    stems = {MASTER: _MODEL}
-    if policy.lora_cfg.enabled:
-        stems[ADAPTER] = _ADAPTER
-    if updates:
-        stems |= {state: _OPTIMIZER / state for state in policy.optimizer.state_names}
-    (folder / _OPTIMIZER).mkdir(exist_ok=True)
+    is_first = spec.rank == 0
+    stems = {MASTER: _MODEL, ADAPTER: _ADAPTER} if policy.lora_cfg.enabled else {MASTER: _MODEL}
     for state, stem in stems.items():
-        write_shards(backend.export(state), folder / stem, spec.rank, spec.world_size)
-    if spec.rank == 0:
-        (folder / _COUNT).write_text(json.dumps({"updates": updates}))
-        if policy.lora_cfg.enabled:
-            backend.save_adapter_config(folder / _ADAPTER.parent)
+        tensors = backend.state.stored_tensors(state)
+        yield from into_whole_tensors(folder / stem, tensors, backend.state.export(state), with_headers=is_first)
+    for state in policy.optimizer.state_names if updates else ():
+        yield from into_own_file(folder / _OPTIMIZER / state, spec.rank, backend.state.export(state))
+    if is_first:
+        yield json_file(folder / _COUNT, {"updates": updates})
 
 
 def resume(backend: Backend, spec: PolicySpec, folder: Path) -> int:
-    """Load a checkpoint, and return the number of optimizer updates behind it."""
+    """Load this rank's part of a checkpoint, and return the number of optimizer updates behind it."""
     policy = spec.config.policy
-    if policy.lora_cfg.enabled:
-        backend.restore(ADAPTER, Shards(folder / _ADAPTER))
-        backend.restore_buffers(Shards(folder / _MODEL))
-    else:
-        backend.restore(MASTER, Shards(folder / _MODEL))
+    restore_weights(backend, spec, folder)
     updates: int = json.loads((folder / _COUNT).read_text())["updates"]
     if updates:
         for optimizer in backend.optimizers():
             _allocate_state(optimizer, policy.optimizer, updates)
         for state in policy.optimizer.state_names:
-            saved = Shards(folder / _OPTIMIZER / state)
+            saved = open_saved(folder / _OPTIMIZER / state)
             # SGD without momentum saved no buffer. Momentum that is turned on later starts from zero.
             if saved or state != "momentum_buffer":
-                backend.restore(state, saved)
+                backend.state.restore(state, saved)
     return updates
+
+
+def restore_weights(backend: Backend, spec: PolicySpec, folder: Path) -> None:
+    if spec.config.policy.lora_cfg.enabled:
+        backend.state.restore(ADAPTER, open_saved(folder / _ADAPTER))
+        backend.state.restore_buffers(open_saved(folder / _MODEL))
+    else:
+        backend.state.restore(MASTER, open_saved(folder / _MODEL))
 
 
 def _allocate_state(optimizer: torch.optim.Optimizer, config: OptimizerConfig, updates: int) -> None:

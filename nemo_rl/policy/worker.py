@@ -1,9 +1,11 @@
 """One training rank: everything about it that does not depend on the back end."""
 
+import asyncio
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +15,13 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.algorithm.packing import Packing, Sample, pack
+from nemo_rl.checkpoint.receipts import Receipt
 from nemo_rl.policy import saving
 from nemo_rl.policy.backend import Backend, Sums
 from nemo_rl.policy.offload import Offloader
 from nemo_rl.types import Floats, MicroBatch, PolicySpec, Segment, UpdateResult
-from nemo_rl.weights.transport import Link, Manifest, Sender
+from nemo_rl.weights.buckets import Manifest
+from nemo_rl.weights.transport import Link, Sender
 
 
 class PolicyWorker:
@@ -33,11 +37,12 @@ class PolicyWorker:
         self._sender = Sender(spec.model, getattr(torch, spec.precision), torch.device(spec.device))
         if self._on_gpu:
             _use_expandable_segments()
-        self._backend = _load_backend(spec, store)
+        self._backend = _load_backend(spec, store, resumes=checkpoint is not None)
         self._updates = saving.resume(self._backend, spec, checkpoint) if checkpoint else 0
         self._updates_at_start = self._updates
         self._is_intact = True
         self._offloader = Offloader()
+        self._written: Future[list[Receipt]] | None = None  # of the latest save
         if spec.compiled:  # Compile while the engines are still starting. This gradient is never applied.
             self._backend.backward([_warm_up_batch(spec)], keep=0.0, is_last=True)
 
@@ -67,8 +72,16 @@ class PolicyWorker:
         """Count the updates that have changed the weights in this process. None means that they must not be saved."""
         return self._updates - self._updates_at_start if self._is_intact else None
 
-    def save(self, folder: Path) -> None:
-        saving.save(self._backend, self._spec, self._updates, folder)
+    def begin_save(self, folder: Path) -> None:
+        """Take a snapshot of this rank's part of a checkpoint, and start to write it."""
+        if self._written:  # It is still under way if another rank's has failed.
+            wait([self._written])
+        self._written = saving.begin_save(self._backend, self._spec, self._updates, folder)
+
+    async def finish_save(self) -> list[Receipt]:
+        """Wait until the snapshot is on the disk. Other calls go on meanwhile."""
+        assert self._written
+        return await asyncio.wrap_future(self._written)
 
     def offer_links(self, count: int, broadcast: bool) -> list[Link]:
         """Return a link to this rank's weights for each of `count` engines."""
@@ -80,10 +93,11 @@ class PolicyWorker:
 
     def stage_bucket(self, first: bool) -> Manifest:
         """Pack the next bucket of weights, and return what is in it: nothing, once all have gone."""
-        return self._sender.stage(self._backend.engine_weights() if first else None)
+        return self._sender.stage(self._backend.state, first)
 
-    def send_bucket(self) -> None:
-        self._sender.send()
+    def send_bucket(self) -> Manifest | None:
+        """Send the bucket that was packed last, and pack the next one beside it. None means that it has no room."""
+        return self._sender.send(self._backend.state)
 
     def offload(self, gradients_only: bool = False) -> None:
         """Give up GPU memory until `onload`."""
@@ -109,14 +123,14 @@ class PolicyWorker:
         self._is_intact = True
 
 
-def _load_backend(spec: PolicySpec, store: dist.Store | None) -> Backend:
+def _load_backend(spec: PolicySpec, store: dist.Store | None, resumes: bool) -> Backend:
     if spec.config.policy.backend == "megatron":  # It may not be installed, and both are slow to import.
         from nemo_rl.policy.megatron.backend import MegatronBackend
 
-        return MegatronBackend(spec, store)
+        return MegatronBackend(spec, store, resumes)
     from nemo_rl.policy.torch.backend import TorchBackend
 
-    return TorchBackend(spec, store)
+    return TorchBackend(spec, store, resumes)
 
 
 def _limit_gpu_memory(limit_bytes: int) -> None:

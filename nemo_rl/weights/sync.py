@@ -11,7 +11,8 @@ from nemo_rl.errors import ComponentError
 from nemo_rl.placement.places import Place
 
 if TYPE_CHECKING:  # It imports torch.
-    from nemo_rl.weights.transport import Link, Manifest
+    from nemo_rl.weights.buckets import Manifest
+    from nemo_rl.weights.transport import Link
 
 
 class WeightSource(Protocol):
@@ -29,7 +30,7 @@ class WeightSource(Protocol):
 
     async def stage_bucket(self, first: bool) -> "Manifest": ...
 
-    async def send_bucket(self) -> None: ...
+    async def send_bucket(self) -> "Manifest | None": ...
 
 
 class WeightTarget(Protocol):
@@ -140,13 +141,19 @@ class BucketSync[T: WeightTarget]:
         manifest = await self._stage_bucket(first=True)
         await to_the_end(*(engine.begin_update() for engine in engines))
         while manifest:
-            await to_the_end(self._ranks[0].send_bucket(), *(engine.load_bucket(manifest) for engine in engines))
-            sent.update({name: tuple(shape) for name, shape in manifest})
-            manifest = await self._stage_bucket(first=False)
+            sent.update({name: tuple(shape) for name, shape, _ in manifest})
+            manifest = await self._send_bucket(manifest, engines)
         wrong = sorted({name for name, _ in sent.items() ^ self._shapes.items()})
         if wrong:
             raise ComponentError("weight sync", f"missing, unknown or misshapen: {', '.join(wrong[:5])}")
         await to_the_end(*(engine.finish_update(self.version) for engine in engines))
+
+    async def _send_bucket(self, manifest: "Manifest", engines: list[T]) -> "Manifest":
+        """Have the engines load one bucket while the ranks gather the next, and return what that holds."""
+        sending = asyncio.ensure_future(together(*(rank.send_bucket() for rank in self._ranks)))
+        await to_the_end(sending, *(engine.load_bucket(manifest) for engine in engines))
+        following = sending.result()[0]
+        return await self._stage_bucket(first=False) if following is None else following
 
     async def _stage_bucket(self, first: bool) -> "Manifest":
         """Have every rank gather the next bucket into its buffer, and return what the bucket holds."""

@@ -1,29 +1,26 @@
 """Buckets of weights, from a training rank to engines, never through the driver.
 
-The rank packs tensors into one flat buffer. An engine in the same process or on the same GPU reads that very buffer;
-any other receives a broadcast of it.
+The ranks gather tensors into one flat buffer each. An engine in the same process or on the same GPU reads that very
+buffer; any other receives a broadcast of it. While it does, the next bucket is gathered in the buffer's other half.
 """
 
 import inspect
-import math
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
+from nemo_rl.checkpoint.pieces import Piece, overlap
+from nemo_rl.errors import ComponentError
 from nemo_rl.types import ModelInfo
+from nemo_rl.weights.buckets import Bucket, Manifest, buffer_elements, plan_buckets, span_of, tensors_in
 
-type Manifest = list[tuple[str, list[int]]]  # the names and shapes in a bucket, in order
-
-BUCKET_ELEMENTS = {"cuda": 2**28, "cpu": 2**25}
-_ALIGNMENT = 8  # Each tensor starts at a multiple of so many elements.
 _TIMEOUT = timedelta(minutes=10)
 
 
@@ -40,6 +37,16 @@ class Broadcast:
 type Link = Tensor | tuple[Any, ...] | Broadcast  # the buffer, a CUDA IPC handle for it, or a place in a group
 
 
+class BucketSource(Protocol):
+    """One rank's part of what the engines load: the tensors of `ModelInfo.weight_shapes`."""
+
+    def engine_group(self, name: str) -> Any:
+        """Return the process group whose ranks together hold a tensor, or None if this rank has all of it."""
+
+    def engine_pieces(self, names: Collection[str]) -> Iterator[Piece]:
+        """Yield this rank's pieces of some tensors. Within their group, each number is in just one piece."""
+
+
 def open_store(host: str) -> dist.TCPStore:
     """Open a store on a free port of `host`. Left to itself, torch would listen on every interface."""
     listener = socket.create_server((host, 0))
@@ -49,10 +56,11 @@ def open_store(host: str) -> dist.TCPStore:
 
 class Sender:
     def __init__(self, model: ModelInfo, dtype: torch.dtype, device: torch.device) -> None:
-        sizes = [_room(shape, dtype) for shape in model.weight_shapes.values()]
-        elements = max(*sizes, min(sum(sizes), BUCKET_ELEMENTS[device.type]))
+        self._shapes = model.weight_shapes
+        elements = buffer_elements(self._shapes.values(), dtype, device.type)
         self._buffer = torch.empty(elements, dtype=dtype, device=device)
-        self._waiting: Iterator[tuple[str, Tensor]] = iter(())
+        self._buckets: list[Bucket[Any]] = []  # planned at the first update
+        self._staged = 0  # the index of the bucket that was packed last
         self._store: dist.TCPStore | None = None  # These three are for a broadcast.
         self._group_size = 0
         self._group: Any = None
@@ -75,28 +83,47 @@ class Sender:
         if self._store:
             self._group = _join_group(self._store, 0, self._group_size, self._buffer.device)
 
-    @torch.no_grad()
-    def stage(self, tensors: Iterator[tuple[str, Tensor]] | None) -> Manifest:
-        """Fill the buffer from `tensors`, or else with the next of those that were given last."""
-        waiting = tensors or self._waiting
-        self._waiting = iter(())
-        manifest = []
-        start = 0
-        for name, tensor in waiting:
-            end = start + _room(tensor.shape, self._buffer.dtype)
-            if end > len(self._buffer):
-                self._waiting = chain([(name, tensor)], waiting)
-                break
-            _view(self._buffer, start, tensor.shape).copy_(tensor)
-            manifest.append((name, list(tensor.shape)))
-            start = end
-        _synchronize(self._buffer)
-        return manifest
+    def stage(self, source: BucketSource, first: bool) -> Manifest:
+        """Pack the first bucket or the next, and return what is in it: nothing, after the last."""
+        self._buckets = self._buckets or plan_buckets(self._shapes, source.engine_group, self._buffer)
+        self._staged = 0 if first else self._staged + 1
+        if self._staged >= len(self._buckets):
+            return []
+        self._gather(self._buckets[self._staged], source)
+        return self._buckets[self._staged].manifest
 
-    def send(self) -> None:
-        if self._group:
-            self._group.broadcast([self._buffer], dist.BroadcastOptions()).wait()
+    def send(self, source: BucketSource) -> Manifest | None:
+        """Broadcast the staged bucket, if this rank does that. Meanwhile `stage` the next, or else return None."""
+        manifest = self._buckets[self._staged].manifest
+        sending = self._group and _broadcast(self._group, manifest, self._buffer)
+        following = self._buckets[self._staged + 1 : self._staged + 2]
+        is_in_the_way = following and overlap(*(span_of(m, self._buffer) for m in (manifest, following[0].manifest)))
+        staged = None if is_in_the_way else self.stage(source, first=False)
+        if sending:
+            sending.wait()
             _synchronize(self._buffer)
+        return staged
+
+    @torch.no_grad()
+    def _gather(self, bucket: Bucket[Any], source: BucketSource) -> None:
+        """Each rank puts its pieces among zeros, so that one sum of the bits joins them, whatever the layout."""
+        wholes = {name: Piece.whole(name, tensor) for name, tensor in tensors_in(bucket.manifest, self._buffer)}
+        bits = _stretch(bucket.manifest, self._buffer).view(torch.int32)
+        if bucket.group:
+            bits.zero_()
+        count = 0
+        for piece in source.engine_pieces(wholes):
+            wholes[piece.box.name].at(piece.box).copy_(piece.values)
+            count += piece.box.size
+        if bucket.group:
+            total = torch.tensor(count, device=bits.device)
+            dist.all_reduce(bits, group=bucket.group)
+            dist.all_reduce(total, group=bucket.group)
+            count = int(total)
+        _synchronize(self._buffer)
+        if count != sum(each.box.size for each in wholes.values()):
+            names = list(wholes)
+            raise ComponentError("weight sync", f"the ranks' parts do not make up {names[0]} to {names[-1]}")
 
 
 class Receiver:
@@ -115,29 +142,19 @@ class Receiver:
     def receive(self, manifest: Manifest, load: Callable[[list[tuple[str, Tensor]]], object]) -> None:
         """Pass a bucket's tensors to `load`, which must copy them: once this returns, the sender overwrites them."""
         if self._group:
-            self._group.broadcast([self._buffer], dist.BroadcastOptions()).wait()
-        tensors = []
-        start = 0
-        for name, shape in manifest:
-            tensors.append((name, _view(self._buffer, start, shape)))
-            start += _room(shape, self._buffer.dtype)
-        load(tensors)
+            _broadcast(self._group, manifest, self._buffer).wait()
+        load(tensors_in(manifest, self._buffer))
         _synchronize(self._buffer)
 
 
-def _wire_type(shape: Sequence[int], buffer_type: torch.dtype) -> torch.dtype:
-    """Vectors travel in float32. They are small, and engines keep some so, such as a router's bias."""
-    return buffer_type if len(shape) > 1 else torch.float32
+def _stretch(manifest: Manifest, buffer: Tensor) -> Tensor:
+    span = span_of(manifest, buffer)
+    return buffer[span.start : span.stop]
 
 
-def _room(shape: Sequence[int], buffer_type: torch.dtype) -> int:
-    """Return how many of the buffer's elements a tensor takes."""
-    elements = math.prod(shape) * _wire_type(shape, buffer_type).itemsize // buffer_type.itemsize
-    return math.ceil(elements / _ALIGNMENT) * _ALIGNMENT
-
-
-def _view(buffer: Tensor, start: int, shape: Sequence[int]) -> Tensor:
-    return buffer[start:].view(_wire_type(shape, buffer.dtype))[: math.prod(shape)].view(shape)
+def _broadcast(group: Any, manifest: Manifest, buffer: Tensor) -> Any:
+    """Start to broadcast a bucket from the group's first member."""
+    return group.broadcast([_stretch(manifest, buffer)], dist.BroadcastOptions())
 
 
 def _join_group(store: dist.Store, rank: int, size: int, device: torch.device) -> Any:

@@ -7,13 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from nemo_rl.checkpoint.receipts import Receipt
 from nemo_rl.concurrency import Thread
 from nemo_rl.types import EngineSpec, Floats, Generation, GenerationRequest, MicroBatch, PolicySpec, UpdateResult
 
 if TYPE_CHECKING:  # These import torch, which must wait until a worker has its environment variables.
     from torch.distributed import TCPStore
 
-    from nemo_rl.weights.transport import Link, Manifest
+    from nemo_rl.weights.buckets import Manifest
+    from nemo_rl.weights.transport import Link
 
 
 class RankWorker(Protocol):
@@ -27,7 +29,9 @@ class RankWorker(Protocol):
 
     def applied_updates(self) -> int | None: ...
 
-    def save(self, folder: Path) -> None: ...
+    def begin_save(self, folder: Path) -> None: ...
+
+    async def finish_save(self) -> list[Receipt]: ...
 
     def offload(self, gradients_only: bool) -> None: ...
 
@@ -39,7 +43,7 @@ class RankWorker(Protocol):
 
     def stage_bucket(self, first: bool) -> "Manifest": ...
 
-    def send_bucket(self) -> None: ...
+    def send_bucket(self) -> "Manifest | None": ...
 
 
 class EngineWorker(Protocol):

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from nemo_rl.concurrency import together
+from nemo_rl.checkpoint.receipts import require_whole
+from nemo_rl.concurrency import in_thread, together
 from nemo_rl.types import Floats, MicroBatch, UpdateResult
 from nemo_rl.workers.handles import RankHandle
 
@@ -46,8 +47,12 @@ class Ranks:
         counts = set(await together(*(rank.applied_updates() for rank in self.handles)))
         return counts.pop() if len(counts) == 1 else None
 
-    async def save(self, folder: Path) -> None:
-        await together(*(rank.save(folder.absolute()) for rank in self.handles))
+    async def begin_save(self, folder: Path) -> None:
+        await together(*(rank.begin_save(folder.absolute()) for rank in self.handles))
+
+    async def finish_save(self) -> None:
+        by_rank = await together(*(rank.finish_save() for rank in self.handles))
+        await in_thread(require_whole, [receipt for receipts in by_rank for receipt in receipts])
 
     async def _deal(self, batches: Sequence[MicroBatch]) -> dict[RankHandle, Sequence[MicroBatch]]:
         """Return each rank's micro-batches. Those of a replica are serialised once, for all of its ranks."""

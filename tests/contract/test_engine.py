@@ -44,7 +44,8 @@ class Pair:
         # Fresh tokens each time: the same ones again and again would teach the model to stop at once.
         groups = make_groups(self.model, seed=next(self.seeds))
         await train(self.workers.policy, groups, lr, Packing(256), self.config.policy, self.config.loss_fn)
-        await self.workers.policy.save(self.folder)
+        await self.workers.policy.begin_save(self.folder)
+        await self.workers.policy.finish_save()
         self.files.save(self.folder / "model", "float32")
         self.model = oracle.load(self.folder / "model")
 
@@ -227,8 +228,8 @@ async def test_a_tensor_that_is_withheld_stops_the_update_and_is_named(pair):
 
     async def stage_all_but_one(first):
         manifest = await stage_bucket(first)
-        withheld.extend(name for name, _ in manifest[-1:])
-        return manifest[:-1]
+        withheld.extend(name for name, *_ in manifest[1:2])
+        return manifest[:1] + manifest[2:]
 
     rank.stage_bucket = stage_all_but_one
     with pytest.raises(ComponentError) as failure:

@@ -47,7 +47,7 @@ def test_a_sync_run_that_is_killed_at_any_moment_ends_as_an_unbroken_one(tmp_pat
     with whole.start() as driver:
         assert driver.wait() == 0
     moments = [
-        lambda: saved_steps(broken.saves) and (broken.saves / ".unfinished/model").exists(),  # in a save, in warm-up
+        lambda: saved_steps(broken.saves) and any(broken.saves.glob(".unfinished/*/model")),  # in a save, in warm-up
         lambda: len(broken.metrics) >= 9 and not time.sleep(random.uniform(0, 0.05)),
     ]
     for moment in moments:

@@ -20,6 +20,7 @@ from nemo_rl.models.families import family_of
 from nemo_rl.models.files import ModelFiles
 from nemo_rl.types import EngineSpec, GenerationRequest
 from nemo_rl.weights import transport
+from nemo_rl.weights.buckets import BUCKET_ELEMENTS
 from tests.rig import megatron_cpu, oracle, vllm_model
 from tests.rig.batches import for_oracle, make_groups
 from tests.rig.configs import make_config
@@ -63,7 +64,7 @@ async def stepped(request, tmp_path_factory):
     start, wanted = oracle.load(path), oracle.load(path)
     groups = make_groups(start)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(transport.BUCKET_ELEMENTS, "cpu", 1)  # As small as can be, so that buckets part a layer.
+        patch.setitem(BUCKET_ELEMENTS, "cpu", 1)  # As small as can be, so that buckets part a layer.
         if backend == "megatron":
             megatron_cpu.install(patch.setattr)
         trainer = await Trainer.start(on_cpu(backend), path, folder, SETTINGS)

@@ -180,6 +180,10 @@ def outputs(result):
     found["log_dir/tensorboard"] = dict.fromkeys(tensorboard_scalars(logs), "number")
     for path in sorted(checkpoint.rglob("*.*")):
         found[f"checkpoint/{path.relative_to(checkpoint)}"] = _checkpoint_fields(path)
+    # Format 2 has moved each of the optimizer's states into a folder, with a slice after each tensor's name.
+    for path in checkpoint.glob("optimizer/*/rank_0.safetensors"):
+        tensors = {name.partition("[")[0]: kind for name, kind in _checkpoint_fields(path).items()}
+        found[f"checkpoint/optimizer/{path.parent.name}.safetensors"] = tensors
     return dict(sorted(found.items()))
 
 

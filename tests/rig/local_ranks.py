@@ -14,6 +14,7 @@ from nemo_rl.concurrency import together
 from nemo_rl.models.files import ModelFiles
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.types import PolicySpec
+from nemo_rl.weights.buckets import tensors_in
 from nemo_rl.workers.ranks import Ranks
 from tests.rig import megatron_cpu
 from tests.rig.configs import make_config
@@ -49,11 +50,18 @@ def _start(spec, store, checkpoint):
 
 
 def _call(method, *arguments):
-    return getattr(_worker, method)(*arguments)
+    result = getattr(_worker, method)(*arguments)
+    return asyncio.run(result) if asyncio.iscoroutine(result) else result
 
 
 def _engine_weights():
-    return {name: tensor.float().cpu().numpy() for name, tensor in _worker._backend.engine_weights()}
+    sent = {}
+    manifest = _worker.stage_bucket(True)
+    while manifest:
+        tensors = tensors_in(manifest, _worker._sender._buffer)
+        sent |= {name: tensor.to("cpu", torch.float32, copy=True).numpy() for name, tensor in tensors}
+        manifest = _worker.stage_bucket(False)
+    return sent
 
 
 class _Rank:
@@ -100,4 +108,5 @@ class ManyRanks(Trainer):
         return (await together(*(rank.run(_engine_weights) for rank in self.ranks)))[-1]
 
     async def write(self, folder):
-        await self.policy.save(folder)
+        await self.policy.begin_save(folder)
+        await self.policy.finish_save()

@@ -63,7 +63,8 @@ async def check_two_ranks(cluster, target, case, settings, folder):
             assert got[name] == pytest.approx(wanted[name], **bounds)
     saved = folder / "two"
     saved.mkdir()
-    await workers.policy.save(saved)
+    await workers.policy.begin_save(saved)
+    await workers.policy.finish_save()
     files.save(saved / "model", "float32")
     trained = oracle.load(saved / "model")
     assert oracle.relative_error(before, trained, await one.model()) < tolerance

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nemo_rl.algorithm.packing import Packing
+from nemo_rl.checkpoint.receipts import require_whole
 from nemo_rl.models.files import ModelFiles
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.training import train
@@ -55,7 +56,8 @@ class Trainer:
         return await train(self.policy, groups, lr, self.packing(tokens), self.config.policy, self.config.loss_fn)
 
     async def write(self, folder):
-        self.worker.save(folder)
+        self.worker.begin_save(folder)
+        require_whole(await self.worker.finish_save())
 
     async def save(self):
         folder = self.folder / f"saved{next(self.folders)}"

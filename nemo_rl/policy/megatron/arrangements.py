@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
@@ -17,6 +16,16 @@ type Shapes = Mapping[str, tuple[int, ...]]
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
+@dataclass(frozen=True)
+class Run:
+    """Rows of a stored tensor that follow each other in a Megatron tensor too."""
+
+    name: str
+    shape: tuple[int, ...]  # of the stored tensor
+    rows: range
+    first: int  # its first row in the whole Megatron tensor, or in one expert's
+
+
 class Arrangement(Protocol):
     @property
     def names(self) -> Sequence[str]: ...
@@ -24,9 +33,7 @@ class Arrangement(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def fuse(self, stored: Mapping[str, Tensor]) -> Tensor: ...
-
-    def unfuse(self, whole: Tensor) -> Iterator[tuple[str, Tensor]]: ...
+    def runs(self) -> Iterator[Run]: ...
 
 
 @dataclass(frozen=True)
@@ -46,47 +53,18 @@ class Fusion:
     def shape(self) -> tuple[int, ...]:
         return (sum(self.sections), *self.row_shape)
 
-    @property
-    def source_rows(self) -> Sequence[int]:
-        return [self.shape[0]] if len(self.sources) == 1 else self.sections
-
-    def fuse(self, stored: Mapping[str, Tensor]) -> Tensor:
-        pairs = zip(self.sources, self.source_rows, strict=True)
-        tensors = [stored[name] if name else torch.zeros(rows, *self.row_shape) for name, rows in pairs]
-        if len(self.sections) == 1:
-            return tensors[0]
-        projections = tensors[0].split(list(self.sections)) if len(tensors) == 1 else tensors
-        return torch.cat([each.unflatten(0, (self.blocks, -1)) for each in projections], dim=1).flatten(0, 1)
-
-    def unfuse(self, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
-        tensors = [whole]
-        if len(self.sections) > 1:
-            blocks = whole.unflatten(0, (self.blocks, -1)).split([rows // self.blocks for rows in self.sections], dim=1)
-            projections = [each.flatten(0, 1) for each in blocks]
-            tensors = [torch.cat(projections)] if len(self.sources) == 1 else projections
-        return ((name, tensor) for name, tensor in zip(self.sources, tensors, strict=True) if name)
-
-
-@dataclass(frozen=True)
-class Stack:
-    """One rank's experts, along a first dimension."""
-
-    experts: Sequence[Arrangement]
-
-    @property
-    def names(self) -> list[str]:
-        return [name for expert in self.experts for name in expert.names]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.experts), *self.experts[0].shape)
-
-    def fuse(self, stored: Mapping[str, Tensor]) -> Tensor:
-        return torch.stack([expert.fuse(stored) for expert in self.experts])
-
-    def unfuse(self, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
-        for expert, tensor in zip(self.experts, whole, strict=True):
-            yield from expert.unfuse(tensor)
+    def runs(self) -> Iterator[Run]:
+        is_one_source = len(self.sources) == 1
+        blocks = self.blocks if len(self.sections) > 1 else 1
+        first = 0
+        for block in range(blocks):
+            for index, section in enumerate(self.sections):
+                count = section // blocks
+                start = block * count + (sum(self.sections[:index]) if is_one_source else 0)
+                if name := self.sources[0 if is_one_source else index]:
+                    shape = self.shape if is_one_source else (section, *self.row_shape)
+                    yield Run(name, shape, range(start, start + count), first)
+                first += count
 
 
 class Arranger:
@@ -96,10 +74,6 @@ class Arranger:
         self._modules = modules
         self._shapes = shapes
         self._kv_heads = kv_heads
-
-    def arrangement(self, name: str, tensor: Tensor) -> Arrangement:
-        fusions = self.fusions(name, tensor)
-        return Stack(fusions) if is_expert(name) else fusions[0]
 
     def fusions(self, name: str, tensor: Tensor) -> list[Fusion]:
         """Return one for each of this rank's experts, or a single one if the tensor is not theirs."""

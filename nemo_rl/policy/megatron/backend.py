@@ -1,9 +1,9 @@
 """The Megatron back end: its schedules, gradient buffers and optimizer around our attention, head and loss."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,14 @@ from nemo_rl.errors import InputError
 from nemo_rl.models.families import family_of
 from nemo_rl.models.hf_config import read_config
 from nemo_rl.models.layers import Experts
-from nemo_rl.models.loading import stored_weights
+from nemo_rl.models.loading import require_tied_head, stored_names, stored_weights
 from nemo_rl.models.names import empty_model
 from nemo_rl.policy.attention import Layout
-from nemo_rl.policy.backend import ADAPTER, MASTER, NamedTensors, Sums, join_ranks
+from nemo_rl.policy.backend import MASTER, Sums, join_ranks
 from nemo_rl.policy.head import Head
-from nemo_rl.policy.lora import PretrainedBuffers, require_same_adapter
+from nemo_rl.policy.lora import PretrainedBuffers
 from nemo_rl.policy.megatron.arrangements import Arranger
-from nemo_rl.policy.megatron.conversion import Conversion
+from nemo_rl.policy.megatron.conversion import parts_of
 from nemo_rl.policy.megatron.experts import Router
 from nemo_rl.policy.megatron.inputs import LayerInputs
 from nemo_rl.policy.megatron.lora import Adapters
@@ -35,13 +35,14 @@ from nemo_rl.policy.megatron.model import build_model, start_model_parallelism
 from nemo_rl.policy.megatron.optimizer import MegatronOptimizer
 from nemo_rl.policy.megatron.routing import BatchRouting, UpdateRouting
 from nemo_rl.policy.megatron.splits import context_piece, joined_targets, padded, to_tensor_ranks
+from nemo_rl.policy.megatron.state import MegatronState
 from nemo_rl.types import Floats, MicroBatch, PolicySpec
 
 type _Finish = Callable[[Tensor, MicroBatch], tuple[Tensor, Any]]  # from a batch's logprobs to its loss and report
 
 
 class MegatronBackend:
-    def __init__(self, spec: PolicySpec, store: dist.Store | None) -> None:
+    def __init__(self, spec: PolicySpec, store: dist.Store | None, resumes: bool) -> None:
         _require_gpu()
         policy = spec.config.policy
         # Megatron compiles its small fused operations by itself.
@@ -63,23 +64,26 @@ class MegatronBackend:
 
         model = build_model(hf_config, architecture, spec)
         arranger = Arranger(architecture.modules, spec.model.weight_shapes, model.config.num_query_groups)
-        self._weights = Conversion.of_model(model, arranger, self._device)
-        if left_out := sorted(spec.model.weight_shapes.keys() - self._weights.stored_names):
-            raise InputError(f"policy.backend: megatron has no place for the model's {left_out[0]}; use torch")
+        weights = parts_of(model, arranger)
         self._routers = [module for module in model.modules() if isinstance(module, Router)]
         self._routing: UpdateRouting | None = None  # of the last backward pass
         self._adapters = Adapters(model, arranger, spec) if policy.lora_cfg.enabled else None
         self._model = _with_gradient_buffers(model, policy.optimizer.is_adam, spec.model.has_experts)
         self._optimizer = MegatronOptimizer(self._model, policy.optimizer, bool(policy.optimizer_cpu_offload))
-        pretrained = stored_weights(spec.model, policy)
-        self.restore(MASTER, pretrained)
+        self.state = MegatronState(weights, self._adapters, self._optimizer, spec.model.weight_shapes)
+        names = stored_names(spec.model, policy)
+        if spec.rank == 0:
+            require_tied_head(spec.model, names)
+        pretrained = cache(partial(stored_weights, spec.model, policy, names))
+        if self._adapters or not resumes:
+            self.state.restore(MASTER, pretrained())
         self._pretrained = PretrainedBuffers(model.buffers())
 
         self._reference: Any = None
         if spec.has_reference and not self._adapters:
             self._reference = build_model(hf_config, architecture, spec).requires_grad_(False)
-            for tensor, value in Conversion.of_model(self._reference, arranger, self._device).scatter(pretrained):
-                tensor.copy_(value)
+            for part in parts_of(self._reference, arranger):
+                part.load(pretrained())
 
     @torch.no_grad()
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats] | None:
@@ -117,36 +121,6 @@ class MegatronBackend:
         self._routing = None
         return norm
 
-    def engine_weights(self) -> NamedTensors:
-        dtype = self._model.config.params_dtype
-        value_of = partial(self._adapters.merged, dtype=dtype) if self._adapters else Tensor.detach
-        return self._weights.gather(value_of, dtype)
-
-    def export(self, state: str) -> NamedTensors:
-        if self._adapters and state == MASTER:
-            return self._weights.gather(partial(self._adapters.merged, dtype=torch.float32), torch.float32)
-        read = partial(self._optimizer.read, state=MASTER if state == ADAPTER else state)
-        return self._conversion_of(state).gather(read, torch.float32, buffers=state == MASTER)
-
-    @torch.no_grad()
-    def restore(self, state: str, tensors: Mapping[str, Tensor]) -> None:
-        conversion = self._conversion_of(state)
-        wanted = conversion.stored_names - (set() if state == MASTER else conversion.buffer_names)
-        if missing := sorted(wanted - set(tensors)):
-            raise InputError(f"checkpointing.checkpoint_dir: the checkpoint's {state} lacks {missing[0]}")
-        if state == ADAPTER:
-            require_same_adapter(list(tensors), wanted)
-            state = MASTER  # An adapter's parameters are master weights to the optimizer.
-        for tensor, value in conversion.scatter(tensors, wanted):
-            if tensor.requires_grad:
-                self._optimizer.write(tensor, state, value)
-            if state == MASTER:
-                tensor.copy_(value)
-
-    def restore_buffers(self, tensors: Mapping[str, Tensor]) -> None:
-        for buffer, value in self._weights.scatter(tensors, self._weights.buffer_names & set(tensors)):
-            buffer.copy_(value)
-
     def save_adapter_config(self, folder: Path) -> None:
         assert self._adapters
         self._adapters.save_config(folder)
@@ -159,9 +133,6 @@ class MegatronBackend:
         models = [self._model, self._reference] if self._reference else [self._model]
         buffers = [*self._model.buffers, *self._model.expert_parallel_buffers]
         return [each for model in models for each in model.parameters()], [buffer.grad_data for buffer in buffers]
-
-    def _conversion_of(self, state: str) -> Conversion:
-        return self._adapters.conversion if self._adapters and state != MASTER else self._weights
 
     def _run(
         self, model: Any, batches: Sequence[MicroBatch], finish: _Finish, train: bool = False, replay: bool = True

@@ -1,118 +1,116 @@
-"""Between a rank's parts of a Megatron model and the whole tensors of a Hugging Face checkpoint."""
+"""Where a rank's parts of a Megatron model lie in the tensors of a Hugging Face checkpoint."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from megatron.core import parallel_state
-from torch import Tensor, nn
+from torch import Tensor
 
+from nemo_rl.checkpoint.pieces import Block, Box, Piece, as_matrix, overlap, pieces_in_span, pieces_of, share
+from nemo_rl.checkpoint.shards import fill
 from nemo_rl.policy.megatron.arrangements import Arrangement, Arranger, global_name, is_expert
 
 
-@dataclass(frozen=True)
-class _Entry:
-    """A whole tensor, and the ranks that hold its parts."""
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One tensor of this rank."""
 
-    name: str
-    arrangement: Arrangement
-    is_buffer: bool  # which is float32 in any precision
-    stage: int  # of the pipeline
-    expert_rank: int | None  # None if it is no expert's, and so is on all of that stage's ranks
+    name: str  # its `global_name`
+    tensor: Any
+    arrangements: list[Arrangement]  # one for each of this rank's experts, or a single one if the tensor is not theirs
+    is_tied_copy: bool = False  # The last pipeline stage has a head of its own, which equals the embedding.
 
-
-class Conversion:
-    """All ranks must make one together, and call `gather` together."""
-
-    def __init__(self, held: Mapping[str, tuple[Tensor, Arrangement]], device: torch.device) -> None:
-        """`held` has this rank's tensors by their `global_name`."""
-        self._held = held
-        self._device = device
-        self._stage = parallel_state.get_pipeline_model_parallel_rank()
-        self._expert_rank = parallel_state.get_expert_model_parallel_rank()
-        entries = [
-            _Entry(name, arrangement, not isinstance(tensor, nn.Parameter), self._stage, self._expert_rank_of(name))
-            for name, (tensor, arrangement) in held.items()
-        ]
-        for group in (
-            parallel_state.get_expert_model_parallel_group(),
-            parallel_state.get_pipeline_model_parallel_group(),
-        ):
-            entries = _from_all_ranks(entries, group)
-        self._entries = entries
-        self.stored_names = {name for entry in entries for name in entry.arrangement.names}
-        self.buffer_names = {name for entry in entries if entry.is_buffer for name in entry.arrangement.names}
-
-    @staticmethod
-    def of_model(model: Any, arranger: Arranger, device: torch.device) -> "Conversion":
-        tensors = {global_name(name, model): each for name, each in [*model.named_parameters(), *model.named_buffers()]}
-        return Conversion({name: (each, arranger.arrangement(name, each)) for name, each in tensors.items()}, device)
-
-    def scatter(self, stored: Mapping[str, Tensor], only: set[str] | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each tensor of this rank, and its part of `stored`, in the type that it was stored in."""
-        for name, (tensor, arrangement) in self._held.items():
-            if only is None or arrangement.names[0] in only:
-                yield tensor, own_part(arrangement.fuse(stored), tensor, name).to(self._device)
-
-    def gather(
-        self, value_of: Callable[[Any], Tensor], dtype: torch.dtype, buffers: bool = True
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Yield whole stored tensors on all ranks. `value_of` returns a tensor that is shaped like a parameter."""
-        for entry in self._entries:
-            if entry.is_buffer and not buffers:
-                continue
-            shape = entry.arrangement.shape
-            if entry.stage == self._stage and entry.expert_rank in (None, self._expert_rank):
-                tensor, _ = self._held[entry.name]
-                part = tensor if entry.is_buffer else value_of(tensor)
-                whole = _joined(part, tensor, entry.name)[: shape[0]]  # The vocabulary may be padded.
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """They leave out the rows that no checkpoint has, such as those that pad the vocabulary. Those stay 0."""
+        expert_dims = int(is_expert(self.name))
+        shape = tuple(self.tensor.shape[expert_dims:])
+        height, width = as_matrix(shape)
+        rows = range(height)
+        columns = range(width)
+        if self._is_split:
+            rank = _splitting_group(self.name).rank()
+            if self.tensor.partition_dim == expert_dims:
+                rows = range(rank * height, (rank + 1) * height)
             else:
-                whole = torch.empty(shape, dtype=torch.float32 if entry.is_buffer else dtype, device=self._device)
-            if entry.stage == self._stage and entry.expert_rank is not None:
-                _broadcast(whole, entry.expert_rank, parallel_state.get_expert_model_parallel_group())
-            _broadcast(whole, entry.stage, parallel_state.get_pipeline_model_parallel_group())
-            yield from entry.arrangement.unfuse(whole)
+                columns = range(rank * width, (rank + 1) * width)
+        blocks = []
+        for expert, arrangement in enumerate(self.arrangements):
+            for run in arrangement.runs():
+                if own := overlap(range(run.first, run.first + len(run.rows)), rows):
+                    box = Box(run.name, run.shape, run.rows[own.start - run.first : own.stop - run.first], columns)
+                    blocks.append(Block(box, (expert * height + own.start - rows.start) * width))
+        return blocks
 
-    def _expert_rank_of(self, name: str) -> int | None:
-        return self._expert_rank if is_expert(name) else None
+    @property
+    def is_original(self) -> bool:
+        """Whether this rank speaks for the tensor, among the ranks of its replica that hold the same numbers."""
+        return not self.is_tied_copy and (self._is_split or _splitting_group(self.name).rank() == 0)
+
+    def load(self, source: Mapping[str, Tensor]) -> None:
+        self.tensor.detach().zero_()
+        fill(pieces_of(self.tensor, self.blocks), source)
+
+    def own_share(self, value: Tensor) -> Iterator[Piece]:
+        """Return this rank's share of something that is shaped like the tensor, and that each replica has."""
+        if is_expert(self.name):
+            replicas = parallel_state.get_expert_data_parallel_group()
+        else:
+            replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        return pieces_in_span(value, self.blocks, share(value.numel(), replicas.rank(), replicas.size()))
+
+    @property
+    def _is_split(self) -> bool:
+        return getattr(self.tensor, "tensor_model_parallel", False)
+
+
+def parts_of(model: Any, arranger: Arranger) -> list[Part]:
+    parts = []
+    for local_name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        name = global_name(local_name, model)
+        is_tied_copy = local_name.startswith("output_layer.") and model.share_embeddings_and_output_weights
+        parts.append(Part(name, tensor, [*arranger.fusions(name, tensor)], is_tied_copy))
+    return parts
+
+
+class PartsByStoredName:
+    """Finds this rank's contribution to some of the whole tensors."""
+
+    def __init__(self, parts: Iterable[Part]) -> None:
+        self._blocks: dict[str, list[tuple[Part, Block]]] = defaultdict(list)
+        for part in parts:
+            for block in part.blocks if part.is_original else ():
+                self._blocks[block.box.name].append((part, block))
+
+    def pieces(self, names: Collection[str], value_of: Callable[[Tensor], Tensor]) -> Iterator[Piece]:
+        wanted: dict[Part, list[Block]] = defaultdict(list)
+        for name in names:
+            for part, block in self._blocks.get(name, ()):
+                wanted[part].append(block)
+        for part, blocks in wanted.items():
+            yield from pieces_of(value_of(part.tensor), blocks)
+
+
+def replica_group(is_an_experts: bool) -> Any:
+    """Return the ranks that hold one copy of a tensor together with this one, or None if it needs no other."""
+    if is_an_experts:
+        group = parallel_state.get_expert_tensor_model_pipeline_parallel_group()
+    else:
+        group = parallel_state.get_model_parallel_group()
+    return group if group.size() > 1 else None
 
 
 def own_part(whole: Tensor, tensor: Any, name: str) -> Tensor:
-    """Cut out this tensor-parallel rank's part, which is shaped like `tensor`. Rows that pad the vocabulary are 0."""
+    """Cut out this tensor-parallel rank's part, which is shaped like `tensor`."""
     if not getattr(tensor, "tensor_model_parallel", False):
         return whole
-    part = whole.split(tensor.shape[tensor.partition_dim], tensor.partition_dim)[_splitting_group(name).rank()]
-    if padding := len(tensor) - len(part):
-        part = torch.cat([part, part.new_zeros(padding, *part.shape[1:])])
-    return part
-
-
-def _joined(part: Tensor, tensor: Any, name: str) -> Tensor:
-    """Put the tensor-parallel ranks' parts together."""
-    group = _splitting_group(name)
-    if not getattr(tensor, "tensor_model_parallel", False) or group.size() == 1:
-        return part
-    parts = [torch.empty_like(part) for _ in range(group.size())]
-    dist.all_gather(parts, part, group)
-    return torch.cat(parts, tensor.partition_dim)
+    return whole.split(tensor.shape[tensor.partition_dim], tensor.partition_dim)[_splitting_group(name).rank()]
 
 
 def _splitting_group(name: str) -> Any:
     if is_expert(name):
         return parallel_state.get_expert_tensor_parallel_group()
     return parallel_state.get_tensor_model_parallel_group()
-
-
-def _from_all_ranks(own: list[_Entry], group: Any) -> list[_Entry]:
-    """Return the entries of a group's ranks, each once, in the same order on all of them."""
-    everyone: list[Any] = [own] * group.size()
-    if group.size() > 1:
-        dist.all_gather_object(everyone, own, group)
-    return list({(entry.name, entry.expert_rank): entry for entries in everyone for entry in entries}.values())
-
-
-def _broadcast(tensor: Tensor, source: int, group: Any) -> None:
-    if group.size() > 1:
-        dist.broadcast(tensor, group=group, group_src=source)

@@ -22,8 +22,8 @@ from nemo_rl.errors import InputError
 from nemo_rl.models.families import family_of
 from nemo_rl.models.loading import stored_names
 from nemo_rl.policy.lora import chosen_layers, draw_first_factor, factor_name, is_named, peft_config
-from nemo_rl.policy.megatron.arrangements import Arrangement, Arranger, Fusion, Stack, global_name, is_expert
-from nemo_rl.policy.megatron.conversion import Conversion, own_part
+from nemo_rl.policy.megatron.arrangements import Arrangement, Arranger, Fusion, Run, global_name, is_expert
+from nemo_rl.policy.megatron.conversion import Part, own_part
 from nemo_rl.policy.megatron.experts import GroupedLinear, grouped_product, mark_as_expert
 from nemo_rl.policy.megatron.parts import WholeLinear, split_parameter, sum_over_sequence_pieces
 from nemo_rl.policy.megatron.splits import from_tensor_ranks, to_tensor_ranks
@@ -39,17 +39,16 @@ class _Copies:
     names: Sequence[str]
     shape: tuple[int, ...]
 
-    def fuse(self, stored: Mapping[str, Tensor]) -> Tensor:
-        first, *others = (stored[name] for name in self.names)
-        if not all(torch.equal(first, other) for other in others):
+    def runs(self) -> Iterator[Run]:
+        return (Run(name, self.shape, range(self.shape[0]), 0) for name in self.names)
+
+    def require_equal(self, stored: Mapping[str, Tensor]) -> None:
+        copies = [stored[name] for name in self.names if name in stored]
+        if not all(torch.equal(copies[0], other) for other in copies):
             raise InputError(
                 f"policy.lora_cfg.target_modules: these name fused layers, with one first factor, but the checkpoint's "
                 f"{' and '.join(self.names)} differ. Name the projections, as the run that saved it did"
             )
-        return first
-
-    def unfuse(self, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
-        return ((name, whole.clone()) for name in self.names)
 
 
 class _Branch(nn.Module):
@@ -77,10 +76,7 @@ class _Branch(nn.Module):
         starts = torch.stack([_draw(each, config, spec.config.grpo.seed) for each in firsts])
         self.a.data.copy_(own_part(starts if experts else starts[0], self.a, name))
         self.b.data.zero_()
-        self.held: dict[str, tuple[Tensor, Arrangement]] = {
-            f"{name}.a": (self.a, Stack(firsts) if experts else firsts[0]),
-            f"{name}.b": (self.b, Stack(seconds) if experts else seconds[0]),
-        }
+        self.parts = [Part(f"{name}.a", self.a, firsts), Part(f"{name}.b", self.b, seconds)]
 
     def add_to_output(self, layer: nn.Module, arguments: tuple[Tensor, ...], output: Any) -> Any:
         """A forward hook of the layer."""
@@ -130,10 +126,11 @@ class _Branch(nn.Module):
 
     def _rows_of_each_factor(self, fusion: Fusion) -> Tensor:
         """Return [outputs, first factors], with a 1 where a row of the whole weight belongs to a factor."""
-        fusion = replace(fusion, row_shape=(self._count,))
-        rows = dict(zip(fusion.sources, fusion.source_rows, strict=True))
-        marks = torch.eye(self._count).expand(len(fusion.names), -1)
-        return fusion.fuse({name: mark.expand(rows[name], -1) for name, mark in zip(fusion.names, marks, strict=True)})
+        marks = torch.zeros(fusion.shape[0], self._count)
+        for run in fusion.runs():
+            factor = fusion.names.index(run.name) if self._count > 1 else 0
+            marks[run.first : run.first + len(run.rows), factor] = 1
+        return marks
 
 
 def _first_factors(fusion: Fusion, shared: bool, rank: int) -> Arrangement:
@@ -189,13 +186,18 @@ class Adapters:
                 layer.adapter = branch.to(spec.device)
                 layer.register_forward_hook(branch.add_to_output)
                 self._branches[layer.weight] = branch
-        held = {name: each for branch in self._branches.values() for name, each in branch.held.items()}
-        self.conversion = Conversion(held, torch.device(spec.device))
+        self.parts = [part for branch in self._branches.values() for part in branch.parts]
 
-    def merged(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def merged(self, weight: Tensor) -> Tensor:
         """Return this rank's part of one of the model's weights, with its adapter added."""
         branch = self._branches.get(weight)
-        return (branch.merged(weight) if branch else weight.detach()).to(dtype)
+        return branch.merged(weight) if branch else weight.detach()
+
+    def require_equal_copies(self, stored: Mapping[str, Tensor]) -> None:
+        """Refuse a checkpoint that has a first factor for each projection, where this run shares one."""
+        for arrangement in (each for part in self.parts for each in part.arrangements):
+            if isinstance(arrangement, _Copies):
+                arrangement.require_equal(stored)
 
     @contextmanager
     def off(self) -> Iterator[None]:

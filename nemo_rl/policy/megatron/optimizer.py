@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
 from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor
@@ -18,7 +17,7 @@ from nemo_rl.policy.offload import Offloader
 class MegatronOptimizer:
     def __init__(self, model: Any, config: OptimizerConfig, on_host: bool) -> None:
         """`model` is wrapped in Megatron's `DistributedDataParallel`, whose config says whether to shard the states."""
-        self._sharded: bool = model.ddp_config.use_distributed_optimizer
+        self.is_sharded: bool = model.ddp_config.use_distributed_optimizer
         kwargs = config.kwargs
         settings = MegatronOptimizerConfig(
             optimizer="adam" if config.is_adam else "sgd",
@@ -30,7 +29,7 @@ class MegatronOptimizer:
             sgd_momentum=kwargs.momentum,
             bf16=model.config.bf16,
             params_dtype=model.config.params_dtype,
-            use_distributed_optimizer=self._sharded,
+            use_distributed_optimizer=self.is_sharded,
         )
         gradients = Offloader()
         if on_host:  # Megatron makes the master weights on the GPU, which has room for them or the gradients.
@@ -60,7 +59,7 @@ class MegatronOptimizer:
         gradients.restore()
         for parameter in rounded:
             master = parameter.main_param
-            _, start = self._held(parameter, MASTER)
+            _, start = self.held(parameter, MASTER)
             master.data = parameter.main_grad.view(-1)[start : start + master.numel()].view(master.shape)
 
     def torch_optimizers(self) -> list[torch.optim.Optimizer]:
@@ -84,30 +83,13 @@ class MegatronOptimizer:
         self._optimizer.step_with_ready_grads()
         return norm
 
-    def read(self, parameter: Tensor, state: str) -> Tensor:
-        """Return a parameter's master weights or optimizer state, gathered from the data-parallel ranks."""
-        piece, start = self._held(parameter, state)
-        if not (self._sharded and parameter.requires_grad):
-            return piece.view(parameter.shape).to(parameter.device)
-        flat = torch.zeros(parameter.numel(), device=parameter.device)
-        flat[start : start + len(piece)] = piece
-        dist.all_reduce(flat, group=self._owner(parameter).data_parallel_group)
-        return flat.view(parameter.shape)
-
-    def write(self, parameter: Tensor, state: str, value: Tensor) -> None:
-        piece, start = self._held(parameter, state)
-        piece.copy_(value.reshape(-1)[start : start + len(piece)])
-
-    def _held(self, parameter: Tensor, state: str) -> tuple[Tensor, int]:
-        """Return the flat piece of a parameter's state that this rank holds, and where in the parameter it starts.
+    def held(self, parameter: Tensor, state: str) -> tuple[Tensor, int]:
+        """Return the flat piece that this rank holds of a trained parameter's state, and where it starts.
 
         The piece is in host memory if the optimizer is offloaded.
         """
-        if not parameter.requires_grad:
-            stand_in = parameter.detach() if state == MASTER else torch.zeros_like(parameter)
-            return stand_in.float().view(-1), 0
         owner = self._owner(parameter)
-        if not self._sharded:
+        if not self.is_sharded:
             master = getattr(parameter, "main_param", parameter)
             start = 0
         elif parameter in owner.model_param_group_index_map:

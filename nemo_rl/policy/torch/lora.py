@@ -1,7 +1,7 @@
 """A low-rank adapter, through peft. Engines never see it: they get merged weights."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from nemo_rl.config.schema.policy import LoraConfig
 from nemo_rl.errors import InputError
 from nemo_rl.models.family import Family
 from nemo_rl.policy.lora import chosen_layers, draw_first_factor, factor_name, is_named, peft_config
+from nemo_rl.policy.torch.sharding import local, own_rows, set_from_whole, whole, with_rows
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _FUSED = {
 
 
 class Adapter:
-    def __init__(self, model: Any, policy: PolicyConfig, family: Family, seed: int) -> None:
+    def __init__(self, model: Any, policy: PolicyConfig, family: Family) -> None:
         """Add the adapter to `model` in place, and freeze the model's own weights."""
         import peft  # slow to import
 
@@ -38,7 +39,6 @@ class Adapter:
         names = chosen_layers(aliases, aliases, config)
         _warn_of_what_megatron_adapts_otherwise(model, [aliases[name][1] for name in names], config)
         self._config = peft_config(policy, names, transposed=isinstance(model.get_submodule(names[0]), Conv1D))
-        torch.manual_seed(seed)  # Every rank must draw the same start.
         try:
             peft.inject_adapter_in_model(self._config, model, _NAME)
         except ValueError as error:
@@ -47,9 +47,14 @@ class Adapter:
         for layer in self._layers.values():
             layer.lora_A.float()
             layer.lora_B.float()
-            if config.lora_A_init != "kaiming":  # which peft has drawn
-                first = layer.lora_A[_NAME].weight
-                first.data.copy_(draw_first_factor(first.shape, config))
+
+    def draw_start(self, config: LoraConfig, seed: int) -> None:
+        """Set the factors, once they have memory. Every rank draws the same, and keeps its own rows."""
+        generator = torch.Generator().manual_seed(seed)
+        for layer in self._layers.values():
+            first = layer.lora_A[_NAME].weight
+            set_from_whole(first, draw_first_factor(first.shape, config, generator))
+            local(layer.lora_B[_NAME].weight).zero_()
 
     def parameters(self) -> dict[str, Tensor]:
         """Return the adapter's parameters, under their names in peft's files."""
@@ -59,15 +64,16 @@ class Adapter:
             for part in ("lora_A", "lora_B")
         }
 
-    def merge(self, name: str, weight: Tensor, whole: Callable[[Tensor], Tensor]) -> Tensor:
-        """Return one of the model's weights with the adapter added. `whole` gathers a sharded tensor."""
+    def merge(self, name: str, weight: Tensor) -> Tensor:
+        """Return one of the model's weights with the adapter added, sharded as it is. Only the factors are gathered."""
         layer = self._layers.get(name.removesuffix(".weight"))
         if layer is None:
             return weight
         up = whole(layer.lora_B[_NAME].weight)
         down = whole(layer.lora_A[_NAME].weight)
-        factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)  # GPT-2 stores its weights transposed.
-        return torch.addmm(weight.float(), *factors, alpha=layer.scaling[_NAME])
+        left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)  # GPT-2 stores its weights transposed.
+        rows = torch.addmm(local(weight).float(), left[own_rows(weight)], right, alpha=layer.scaling[_NAME])
+        return with_rows(weight, rows)
 
     @contextmanager
     def off(self) -> Iterator[None]:

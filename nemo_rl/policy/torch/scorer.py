@@ -15,6 +15,7 @@ from nemo_rl.policy.attention import Layout, attend
 from nemo_rl.policy.head import Head
 from nemo_rl.policy.mamba import ScanWeights, scan
 from nemo_rl.policy.torch.recompute import marked_layers, recompute
+from nemo_rl.policy.torch.sharding import allocate
 from nemo_rl.types import PolicySpec
 
 PACKED_ATTENTION = "nemo_rl_packed"
@@ -85,7 +86,7 @@ class Scorer(nn.Module):
 
 
 def build_scorer(model: Any, spec: PolicySpec) -> Scorer:
-    """Compile the model, shard it over the ranks and move it to the device, as far as `spec` asks for each."""
+    """Compile the model, shard it over the ranks as far as `spec` asks for each, and give it memory."""
     # No input is padding. Left set, this would cost the end-of-turn token its gradient in many models.
     model.get_input_embeddings().padding_idx = None
     scorer = Scorer(model, spec)
@@ -105,4 +106,5 @@ def build_scorer(model: Any, spec: PolicySpec) -> Scorer:
         for layer in layers:
             fully_shard(layer, mesh=mesh)
         fully_shard(scorer, mesh=mesh, reshard_after_forward=True)
-    return scorer.to(spec.device)
+    allocate(scorer, spec.device)
+    return scorer
