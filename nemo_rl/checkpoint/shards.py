@@ -62,9 +62,9 @@ class Shards(Mapping[str, Tensor]):
     def __init__(self, stem: Path) -> None:
         self._stem = stem
         self._extents: dict[str, list[_Extent]] = defaultdict(list)
-        for path in _files(stem):
-            for extent in _extents(path):
-                self._extents[extent.box.name].append(extent)
+        # By its box, so that a copy of one file cannot make up for another that is missing.
+        for box, extent in {each.box: each for path in _files(stem) for each in _extents(path)}.items():
+            self._extents[box.name].append(extent)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self:

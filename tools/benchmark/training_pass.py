@@ -67,7 +67,7 @@ def run_rank(rank: int, arguments: argparse.Namespace, store_path: str) -> None:
     config = load_config("grpo", [f"{key}={value}" for key, value in settings.items()])
     model = ModelFiles(config.policy).info
     spec = PolicySpec(config, model, "cuda", "bfloat16", rank, ranks)
-    backend = MegatronBackend(spec, dist.FileStore(store_path, ranks))
+    backend = MegatronBackend(spec, dist.FileStore(store_path, ranks), resumes=False)
     batch = random_batch(arguments.sequences, arguments.length, model.vocab_size)
     print(f"rank {rank}: {measure(backend, batch, arguments.passes)}", flush=True)
     if arguments.one_by_one:
