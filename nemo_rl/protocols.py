@@ -31,10 +31,6 @@ class Policy(Protocol):
 
 
 class Engine(Protocol):
-    @property
-    def idle_seconds(self) -> float:
-        """How long, in all, it has had no request."""
-
     async def generate(self, request: GenerationRequest) -> Generation:
         """Sample a reply. Cancelling the call aborts it."""
 

@@ -41,6 +41,8 @@ from nemo_rl.job import Job
 from nemo_rl.judge.model import load_judge_info
 from nemo_rl.judge.remote import RemoteJudge
 from nemo_rl.placement.advice import log_plan
+from nemo_rl.placement.census import Census
+from nemo_rl.placement.flops import Flops, peak_flops
 from nemo_rl.placement.plan import make_plan
 from nemo_rl.protocols import Engine, Environment
 from nemo_rl.resume import (
@@ -61,7 +63,7 @@ from nemo_rl.steps import Callback, Observer, Steps, StepTimer, TimedSync
 from nemo_rl.tracking.files import write_config
 from nemo_rl.tracking.ownership import claim_run_folder, keep_logs_of_original
 from nemo_rl.tracking.tracker import Tracker, as_logger_error, require_loggers
-from nemo_rl.training import Trainer
+from nemo_rl.training import Compute, Trainer
 from nemo_rl.types import Episode, ModelInfo
 from nemo_rl.validation import Validator, has_reached_target, warn_of_unplayed_datasets
 from nemo_rl.workers.cluster import reserve_cluster
@@ -328,7 +330,7 @@ class Run(Job):
         self.stack.push_async_callback(saver.abandon)
         steps = Steps(
             scheduler,
-            StepTimer(scheduler.stopwatch, trainer.stopwatch, weights.stopwatch, workers.engine),
+            StepTimer(scheduler.stopwatch, trainer.stopwatch, weights.stopwatch, workers.engine.load),
             Validator(runner, self._validation, config.grpo, stop, tracker),
             tracker,
             saver,
@@ -359,6 +361,9 @@ class Run(Job):
         config = self.config
         shares_prompts = model.plain_reason is None
         plan = workers.plan
+        spec, place = plan.ranks[0]
+        peak = peak_flops(workers.cluster.nodes[place.node].gpus[place.gpus[0]].name) if place.gpus else None
+        flops = Flops.of(Census.of(model), trains_weights=not config.policy.lora_cfg.enabled)
         return Trainer(
             workers.policy,
             Packing(plan.micro_batch_tokens, plan.dp_size, shares_prompts, config.loss_fn.needs_whole_episodes),
@@ -367,7 +372,8 @@ class Run(Job):
             planned_steps=total_steps,
             max_logprob_error=config.grpo.seq_logprob_error_threshold,
             # On a CPU the two would share the cores, and timing would decide the order in which gradients are added.
-            starts_early=config.can_train_early and plan.ranks[0][0].device == "cuda" and not plan.offload,
+            starts_early=config.can_train_early and spec.device == "cuda" and not plan.offload,
+            compute=Compute(flops, peak and peak * len(plan.ranks)),
         )
 
     def _stop_event(self) -> asyncio.Event:

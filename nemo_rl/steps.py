@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from nemo_rl.checkpoint.saver import Saver
 from nemo_rl.checkpoint.store import Progress
 from nemo_rl.concurrency import in_thread
+from nemo_rl.engine_load import EngineLoad
 from nemo_rl.errors import abridged
-from nemo_rl.protocols import Engine, WeightSync
+from nemo_rl.protocols import WeightSync
 from nemo_rl.rollout.scheduler import Batch, Scheduler
 from nemo_rl.stopwatch import Stopwatch
 from nemo_rl.tracking.metrics import Metrics, prefixed, train_metrics
@@ -46,13 +47,14 @@ class TimedSync:
 class StepTimer:
     """Turns the running totals of a run's parts into the timing metrics of one step."""
 
-    def __init__(self, generation: Stopwatch, training: Stopwatch, weight_sync: Stopwatch, engine: Engine) -> None:
+    def __init__(self, generation: Stopwatch, training: Stopwatch, weight_sync: Stopwatch, load: EngineLoad) -> None:
         self._clocks: dict[str, Callable[[], float]] = {
             "total_step_time": time.perf_counter,
             "generation": lambda: generation.seconds,
             "policy_training": lambda: training.seconds,
             "weight_sync": lambda: weight_sync.seconds,
-            "idle/engines": lambda: engine.idle_seconds,
+            "idle/engines": lambda: load.idle_seconds,
+            "tail": lambda: load.tail_seconds,
         }
         self._at_start = self._read_clocks()
 
@@ -64,7 +66,8 @@ class StepTimer:
         seconds = {name: now - self._at_start[name] for name, now in self._read_clocks().items()}
         total = seconds["total_step_time"]
         seconds["idle/trainer"] = total - seconds["policy_training"] - seconds["weight_sync"]
-        return prefixed("timing/train", seconds) | {"performance/trained_tokens_per_sec": trained_tokens / total}
+        performance = {"trained_tokens_per_sec": trained_tokens / total, "tail_share": seconds.pop("tail") / total}
+        return prefixed("timing/train", seconds) | prefixed("performance", performance)
 
     def _read_clocks(self) -> dict[str, float]:
         return {name: clock() for name, clock in self._clocks.items()}

@@ -15,6 +15,7 @@ from nemo_rl.algorithm.schedule import learning_rate
 from nemo_rl.concurrency import in_thread
 from nemo_rl.config.schema import LossConfig, PolicyConfig
 from nemo_rl.drift import logprob_error, without_drifted
+from nemo_rl.placement.flops import Flops
 from nemo_rl.protocols import Policy
 from nemo_rl.stopwatch import Stopwatch
 from nemo_rl.types import Episode, Group, MicroBatch, UpdateResult
@@ -32,6 +33,14 @@ class StepResult:
     metrics: dict[str, float]
 
 
+@dataclass(frozen=True)
+class Compute:
+    """What a step's use of the GPUs is measured by."""
+
+    model: Flops
+    peak_flops: float | None  # of all ranks together, if that is known
+
+
 @dataclass
 class _Tally:
     """What the passes over some micro-batches have added up to."""
@@ -39,12 +48,15 @@ class _Tally:
     sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     targets: int = 0
     tokens: int = 0
+    pairs: int = 0  # of a token and one that it attends to
 
     def add(self, batches: Sequence[MicroBatch], sums: Mapping[str, float]) -> None:
         for name, value in sums.items():
             self.sums[name] += value
         self.targets += sum(len(batch.targets) for batch in batches)
         self.tokens += sum(len(batch.token_ids) for batch in batches)
+        for batch in batches:
+            self.pairs += int((batch.span_lengths * (2 * batch.span_ends - batch.span_lengths + 1)).sum()) // 2
 
 
 class Updates:
@@ -80,6 +92,9 @@ class Updates:
             probe = await logprob_error(self._policy, unused, self._packing)
             return {"loss": 0.0, "grad_norm": 0.0, "lr": lr, "num_updates": 0, **probe}
         return {**_summarise(results, self._tally), "lr": lr, "early_tokens": early_tokens}
+
+    def operations(self, model: Flops) -> float:
+        return model.total(self._tally.tokens, self._tally.targets, self._tally.pairs)
 
     async def _complete(self, episodes: GroupIds, lr: float) -> UpdateResult:
         """Make the update that `accumulate` has begun."""
@@ -140,6 +155,7 @@ class Trainer:
         planned_steps: int,
         max_logprob_error: float | None,
         starts_early: bool = False,
+        compute: Compute | None = None,
     ) -> None:
         """`starts_early` says whether `begin_with` may be called."""
         self.stopwatch = Stopwatch()
@@ -152,6 +168,8 @@ class Trainer:
         self._new_updates = partial(Updates, policy, packing, config, loss)
         self._updates = self._new_updates()
         self._waiting: list[Group] = []
+        self._compute = compute
+        self._earlier_seconds = 0.0  # on the stopwatch, before this step
 
     async def begin_with(self, groups: Sequence[Group]) -> None:
         """Work on some of the coming step's groups, as soon as there are enough to fill each rank's micro-batch."""
@@ -168,9 +186,18 @@ class Trainer:
             if self._max_logprob_error:
                 groups = await without_drifted(self._policy, groups, self._max_logprob_error, self._packing)
             metrics = await self._updates.finish(groups, learning_rate(step, self._planned_steps, self._config))
+        metrics |= self._utilisation()
         self._updates = self._new_updates()
         self._waiting = []
+        self._earlier_seconds = self.stopwatch.seconds
         return StepResult(step, groups, metrics)
+
+    def _utilisation(self) -> dict[str, float]:
+        if not self._compute:
+            return {}
+        flops = self._updates.operations(self._compute.model) / (self.stopwatch.seconds - self._earlier_seconds)
+        peak = self._compute.peak_flops
+        return {"tflops": flops / 1e12} | ({"mfu": flops / peak} if peak else {})
 
 
 async def train(

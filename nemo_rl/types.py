@@ -270,12 +270,18 @@ class MicroBatch:
     masks: TokenMasks | None = None  # [N] the tokens that each target was sampled among
 
     @property
-    def positions(self) -> Ints:
-        """[T]"""
+    def span_ends(self) -> Ints:
+        """[S] The length of each span with all its prefixes."""
         ends: list[int] = []
         for length, prefix in zip(self.span_lengths.tolist(), self.span_prefixes.tolist(), strict=True):
             ends.append(length + (ends[prefix] if prefix >= 0 else 0))
-        return np.arange(len(self.token_ids)) + (ends - self.span_lengths.cumsum()).repeat(self.span_lengths)
+        return np.array(ends)
+
+    @property
+    def positions(self) -> Ints:
+        """[T]"""
+        shifts = self.span_ends - self.span_lengths.cumsum()
+        return np.arange(len(self.token_ids)) + shifts.repeat(self.span_lengths)
 
     @property
     def sources(self) -> Ints:

@@ -109,8 +109,6 @@ CASES = [
 
 
 class ScriptedEngine:
-    idle_seconds = 0.0
-
     def __init__(self) -> None:
         self.reply: list[int] = []
         self.prompt_length = 0

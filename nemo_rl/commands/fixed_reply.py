@@ -15,8 +15,6 @@ _ENDINGS = ('"', "'", "}", "]", ",", "</think>", "<|end|>", "<channel|>", "</par
 class FixedReplyEngine:
     """Gives every request the same reply. A request with a grammar gets a short one that follows the grammar."""
 
-    idle_seconds = 0.0
-
     def __init__(self, tokenizer: Any, model: ModelInfo) -> None:
         self.was_constrained = False  # Some reply was not `REPLY`.
         self._reply = tokenizer.encode(REPLY, add_special_tokens=False)

@@ -18,6 +18,7 @@ class Gpu:
     id: str  # as CUDA_VISIBLE_DEVICES names it
     free: int
     total: int
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def survey(address: str = "127.0.0.1", gpus: int = 0) -> Node:
         import torch
 
         ids = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-        found = [Gpu(ids[index], *torch.cuda.mem_get_info(index)) for index in range(gpus)]
+        found = [Gpu(ids[i], *torch.cuda.mem_get_info(i), torch.cuda.get_device_name(i)) for i in range(gpus)]
     owners = [name for name, entries in psutil.net_if_addrs().items() if any(e.address == address for e in entries)]
     interface = owners[0] if owners else socket.if_indextoname(1)
     return Node(count_cores(), tuple(found), address, interface, versions(), host_memory())

@@ -19,8 +19,6 @@ _MAX_RESTARTS = 3  # of one replica, with no reply in between
 class JudgeEngines:
     """An `Engine` whose replicas take groups in turn. One that has died is started again by the next request."""
 
-    idle_seconds = 0.0  # Nothing reports it.
-
     def __init__(self, cluster: Cluster, replicas: Sequence[tuple[EngineSpec, Place]], threads: int) -> None:
         self._cluster = cluster
         self._replicas = replicas

@@ -1,11 +1,11 @@
 """Makes one `Engine` of the engine replicas."""
 
 import asyncio
-import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
+from nemo_rl.engine_load import EngineLoad
 from nemo_rl.errors import ComponentError
 from nemo_rl.types import Generation, GenerationRequest
 from nemo_rl.workers.handles import EngineHandle, WorkerDiedError, find_dead
@@ -22,14 +22,7 @@ class Replicas:
         self._accepting.set()
         self._idle = asyncio.Event()
         self._idle.set()
-        self._idle_since = time.perf_counter()
-        self._earlier_idle_seconds = 0.0
-
-    @property
-    def idle_seconds(self) -> float:
-        if self._idle.is_set():
-            return self._earlier_idle_seconds + time.perf_counter() - self._idle_since
-        return self._earlier_idle_seconds
+        self.load = EngineLoad()
 
     async def generate(self, request: GenerationRequest) -> Generation:
         """Sample a reply. If its replica dies, the next one that can samples it again, with the same seed."""
@@ -77,15 +70,15 @@ class Replicas:
             raise ComponentError(busy.name, "its requests did not finish within cluster.worker_timeout_s") from None
 
     async def _send(self, index: int, request: GenerationRequest) -> Generation:
-        self._earlier_idle_seconds = self.idle_seconds
+        self.load.add(1)
         self._idle.clear()
         self._in_flight[index] += 1
         try:
             return await self.handles[index].generate(request)
         finally:
             self._in_flight[index] -= 1
-            if not any(self._in_flight.values()):
-                self._idle_since = time.perf_counter()
+            self.load.add(-1)
+            if not self.load.requests:
                 self._idle.set()
 
     def _choose_replica(self, group: int) -> int:

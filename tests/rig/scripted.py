@@ -40,8 +40,6 @@ def user(content):
 class ScriptedEngine:
     """No two tokens get the same logprob, so a logprob identifies its token wherever it ends up."""
 
-    idle_seconds = 0.0
-
     def __init__(self):
         self.script, self.requests, self.turns = deque(), [], []
         self._sampled = 0
