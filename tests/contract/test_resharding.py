@@ -2,8 +2,9 @@
 
 import pytest
 
+from nemo_rl.engines.torch_engine import TorchEngine
 from tests.rig.local_ranks import layout
-from tests.rig.resharding import check_relay
+from tests.rig.resharding import check_relay, check_sync
 from tests.rig.targets import Target
 
 LORA = {"policy.lora_cfg.enabled": True}
@@ -30,3 +31,11 @@ RELAYS = {
 async def test_a_checkpoint_passes_through_other_layouts_unchanged(name, tmp_path):
     case, legs, common = RELAYS[name]
     await check_relay(Target("torch", "torch", "cpu", "float32"), case, legs, tmp_path, common)
+
+
+@pytest.mark.slow
+async def test_an_engine_loads_one_bucket_while_the_ranks_gather_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    target = Target("megatron", "torch", "cpu", "bfloat16")
+    changes = {"num_experts_per_tok": 4, "initializer_range": 0.05}  # In bfloat16 a token may tip to another expert.
+    await check_sync(target, TorchEngine.start, "qwen3_moe", layout(2, tp=2, ep=2), tmp_path, **changes)

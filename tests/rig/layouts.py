@@ -66,7 +66,8 @@ def assert_sent_what_is_saved(sent, folder, target):
     saved = stored(folder)
     assert sent.keys() == saved.keys()
     for name, tensor in saved.items():
-        rounded = tensor if name.endswith("correction_bias") else tensor.to(getattr(torch, target.precision)).float()
+        is_float32 = name.endswith("correction_bias") or (target.policy == "torch" and tensor.ndim == 1)
+        rounded = tensor if is_float32 else tensor.to(getattr(torch, target.precision)).float()
         assert torch.equal(torch.from_numpy(sent[name]), rounded), name
 
 

@@ -14,7 +14,7 @@ from nemo_rl.concurrency import together
 from nemo_rl.models.files import ModelFiles
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.types import PolicySpec
-from nemo_rl.weights.buckets import tensors_in
+from nemo_rl.weights.buckets import BUCKET_ELEMENTS, tensors_in
 from nemo_rl.workers.ranks import Ranks
 from tests.rig import megatron_cpu
 from tests.rig.configs import make_config
@@ -42,6 +42,7 @@ def layout(ranks, **sizes):
 def _start(spec, store, checkpoint):
     global _worker
     torch.set_num_threads(1)
+    BUCKET_ELEMENTS.update(cpu=1, cuda=1)  # so that a tiny model takes many
     if spec.device == "cpu":
         megatron_cpu.install()
     else:  # NCCL refuses two ranks on one GPU only if it takes them for one host.

@@ -71,7 +71,7 @@ async def check_two_ranks(cluster, target, case, settings, folder):
 
     await workers.weights.publish(1)
     reply = await workers.engine.generate(GenerationRequest([5, 6, 7], 8, seed=0))
-    assert _worst_gap(trained, [5, 6, 7], reply) < tolerance < _worst_gap(before, [5, 6, 7], reply)
+    assert worst_gap(trained, [5, 6, 7], reply) < tolerance < worst_gap(before, [5, 6, 7], reply)
 
     resumed = await Trainer.start(_ONE_RANK, path, folder, alone, checkpoint=saved)
     for trainer in (one, resumed):
@@ -105,7 +105,7 @@ async def sample_and_train(cluster, target, settings, folder):
 
 
 @torch.no_grad()
-def _worst_gap(model, prompt, reply):
+def worst_gap(model, prompt, reply):
     sampled = [False] * len(prompt) + [True] * len(reply.token_ids)
     wanted = oracle.logprobs(model, prompt + reply.token_ids, sampled)
     return float((wanted - torch.tensor(reply.logprobs)).abs().max())

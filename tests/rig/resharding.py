@@ -1,17 +1,23 @@
-"""The check that a checkpoint passes through several layouts and both back ends unchanged, for gloo and for NCCL."""
+"""The checks that the ranks' parts make up whole checkpoints and weight updates, for gloo and for NCCL."""
 
 import json
 import re
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 from safetensors import safe_open
 
+from nemo_rl.placement.places import Place
+from nemo_rl.types import EngineSpec, GenerationRequest
+from nemo_rl.weights.sync import BucketSync
 from tests.rig import oracle
 from tests.rig.batches import make_groups
 from tests.rig.families import make_case
 from tests.rig.layouts import ODD_VOCABULARY, assert_sent_what_is_saved, stored
 from tests.rig.local_ranks import ManyRanks
+from tests.rig.ranks import worst_gap
 from tests.rig.trainer import ADAM
 
 SETTINGS = ADAM | {"policy.optimizer.kwargs.eps": 1e-3, "loss_fn.reference_policy_kl_penalty": 0.1}
@@ -63,13 +69,14 @@ async def check_relay(target, case, legs, folder, common=None):
         wanted_metrics = await trainer.step(second_groups, LR, tokens=130)
         await trainer.policy.finish_save()
         wanted = await trainer.model()
-    assert_sent_what_is_saved(sent, checkpoint / "model", target)
+    assert_sent_what_is_saved(sent, checkpoint / "model", replace(target, policy=legs[0][0]))
     first = contents(checkpoint)
 
     for leg in legs[1:]:
         async with started(leg, checkpoint) as trainer:
             checkpoint = await trainer.save()
-            assert_sent_what_is_saved(await trainer.engine_weights(), checkpoint / "model", target)
+            sent = await trainer.engine_weights()
+            assert_sent_what_is_saved(sent, checkpoint / "model", replace(target, policy=leg[0]))
             again = contents(checkpoint)
             if first["adapter"]:  # Each layout rounds the merged weights in its own way.
                 torch.testing.assert_close(again["model"], first["model"])
@@ -80,3 +87,25 @@ async def check_relay(target, case, legs, folder, common=None):
                 tolerance = 1e-3 if target.exact else 0.2
                 assert abs(metrics["kl_penalty"] / wanted_metrics["kl_penalty"] - 1) < tolerance
                 assert oracle.relative_error(start, await trainer.model(), wanted) < tolerance
+
+
+async def check_sync(target, start_engine, case, settings, folder, **changes):
+    """The ranks send a step in many buckets: to an engine that reads their buffer, and then by broadcast."""
+    path = make_case(case, folder / "start", **changes)
+    before = oracle.load(path)
+    prompt = list(range(3, 40))
+    async with ManyRanks.started(target, path, folder, {"policy.max_grad_norm": 1.0} | settings) as trainer:
+        info = trainer.files.info
+        engine = await start_engine(EngineSpec(trainer.config, info, target.device, target.precision, 8, 2**28, 0.1))
+        engine.place = Place(0, ())
+        engines = SimpleNamespace(held=lambda drain: nullcontext(), with_living=lambda work: work([engine]))
+        for version, broadcast in enumerate([False, True]):
+            await trainer.step(make_groups(before, seed=version), lr=2.0)
+            trained = await trainer.model()
+            options = {"offload": False, "broadcast": broadcast, "in_flight_updates": False}
+            await BucketSync(trainer.ranks, engines, info.weight_shapes, **options).publish(version)
+            reply = await engine.generate(GenerationRequest(prompt, 24, seed=0))
+            gaps = [worst_gap(model, prompt, reply) for model in (trained, before)]
+            print(f"{broadcast=}: a logprob is off by {gaps[0]:.4f}, and by {gaps[1]:.4f} for the older weights")
+            assert gaps[0] < target.logprob_tolerance < gaps[1]
+            before = trained
