@@ -24,6 +24,7 @@ type Items[T] = Annotated[list[T], FailFast()]  # An error for each of a million
 _NO_EFFECT = frozenset(
     {"return_tokens_as_token_ids", "return_token_ids", "user", "safety_identifier", "service_tier", "verbosity"}
     | {"prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    | {"max_tool_calls"}  # It limits only OpenAI's built-in tools.
 )
 _NEUTRAL_VALUES: dict[str, Any] = {
     "top_logprobs": 0,
@@ -36,6 +37,12 @@ _NEUTRAL_VALUES: dict[str, Any] = {
     "modalities": ["text"],
     "include_stop_str_in_output": False,
     "add_special_tokens": False,
+    "skip_special_tokens": True,
+    "ignore_eos": False,
+    "stop_token_ids": [],
+    "suffix": "",
+    "functions": [],
+    "function_call": "none",
 }
 
 

@@ -70,7 +70,10 @@ async def test_fields_that_change_nothing_change_nothing(served, client):
         text={"verbosity": "low"},
         include=["reasoning.encrypted_content"],
         truncation="disabled",
+        max_tool_calls=3,
     )
+    of_vllm = {"skip_special_tokens": True, "ignore_eos": False, "stop_token_ids": []}
+    await client.chat.completions.create(**ASK, functions=[], function_call="none", extra_body=of_vllm)
     assert len({(tuple(each.prompt_ids), each.max_tokens, each.grammar) for each in served.engine.requests}) == 1
 
 
