@@ -24,7 +24,7 @@ def resolve(initial: dict[str, Any], judge: dict[str, str] | None, lacking_judge
     from nemo_gym.global_config import GlobalConfigDictParser, GlobalConfigDictParserConfig
     from omegaconf import OmegaConf
 
-    class Parser(GlobalConfigDictParser):  # type: ignore[misc]
+    class Parser(GlobalConfigDictParser):
         def raise_on_missing_values(self, merged: Any) -> None:  # Gym calls it after merging, and before any check.
             paths = list(find_unmet_judges(merged, initial))
             lacking_judge.extend(path[0] for path in paths)
@@ -177,7 +177,7 @@ def main() -> None:
     lacking_judge: list[str] = []
     try:
         config = resolve(json.loads(os.environ["NEMO_RL_GYM_CONFIG"]), judge, lacking_judge)
-        answer = {"config": config, "servers": list_servers(config)}
+        answer: dict[str, Any] = {"config": config, "servers": list_servers(config)}
     except Exception as error:
         answer = {"error": f"{type(error).__name__}: {error}", "lacks_judge": bool(lacking_judge)}
     print("@nemo-rl", json.dumps(answer))
