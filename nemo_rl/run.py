@@ -17,6 +17,7 @@ import filelock
 
 from nemo_rl.algorithm.packing import Packing
 from nemo_rl.checkpoint.identity import RunIdentity, file_digests, fixed_settings, function_digest, function_key
+from nemo_rl.checkpoint.origin import find_origin, record_of_origin, require_model_of
 from nemo_rl.checkpoint.saver import Saver
 from nemo_rl.checkpoint.store import Checkpoint, Checkpoints, Progress
 from nemo_rl.concurrency import both, in_thread, together
@@ -198,6 +199,8 @@ class Run(Job):
         self._lock_folders()
         checkpoints = Checkpoints(config.checkpointing)
         start = checkpoints.start
+        origin = find_origin(config, checkpoints.resumed, self._fixed_settings)
+        self._contents |= record_of_origin(origin, checkpoints.resumed)
         if saved := checkpoints.resumed:
             print_changes(saved, self.redact.config(), self._contents)
             require_same(saved, self._fixed_settings)
@@ -213,7 +216,7 @@ class Run(Job):
                 return
             print_change_of_learning_rate(saved, config, self._prompts.mix)
 
-        start_model = partial(self._start_workers, checkpoints, self.add_component("workers"))
+        start_model = partial(self._start_workers, checkpoints, origin, self.add_component("workers"))
         length = RunLength(
             self._planned_steps(start), config.grpo.num_prompts_per_step / self._prompts.mix.places_in(1)
         )
@@ -279,11 +282,16 @@ class Run(Job):
             require_same(saved, {_MODEL: model.files.info.fingerprint})
         return model
 
-    async def _start_workers(self, checkpoints: Checkpoints, cleanup: AsyncExitStack) -> StartedModel[WorkerGroup]:
+    async def _start_workers(
+        self, checkpoints: Checkpoints, origin: Checkpoint | None, cleanup: AsyncExitStack
+    ) -> StartedModel[WorkerGroup]:
         model, cluster = await both(
             in_thread(self._load_model_info, checkpoints.resumed),
             reserve_cluster(self.config.cluster, self.config.policy, self.children, cleanup),
         )
+        if origin and not checkpoints.resumed:
+            require_model_of(origin, self.config.policy, model.files.info.fingerprint)
+            log.info("Starting from the weights and the optimizer of %s.", origin.path)
         require_playable(model.chat_format, [self._prompts, self._validation])
         judge = await in_thread(load_judge_info, self.config)
         plan = make_plan(self.config, model.files.info, cluster.nodes, judge.files.info if judge else None)

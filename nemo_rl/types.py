@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -387,6 +388,12 @@ class PolicySpec:
     @property
     def has_reference(self) -> bool:
         return self.config.loss_fn.reference_policy_kl_penalty > 0
+
+    @property
+    def origin(self) -> Path | None:
+        """The checkpoint of an earlier stage that the run started from."""
+        written = self.config.checkpointing.resume_from
+        return Path(written) if written else None
 
 
 @dataclass(frozen=True)

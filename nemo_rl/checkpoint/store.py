@@ -23,6 +23,7 @@ from nemo_rl.types import Json, SamplerState
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # Fields that an earlier release can ignore do not raise it.
+_FOLDER_KEY = "checkpointing.checkpoint_dir"
 _STATE = "state.json"
 _UNFINISHED = ".unfinished"
 
@@ -52,7 +53,7 @@ class Checkpoints:
 
     def __init__(self, config: CheckpointingConfig) -> None:
         self.latest = latest_checkpoint(config)
-        self.resumed = _read_checkpoint(self.latest) if self.latest else None
+        self.resumed = read_checkpoint(self.latest) if self.latest else None
         self.start = self.resumed.progress if self.resumed else Progress()
         self._config = config
         self._root = Path(config.checkpoint_dir).absolute()
@@ -156,9 +157,9 @@ def _as_state(progress: Progress, identity: RunIdentity) -> Json:
     }
 
 
-def _read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path, key: str = _FOLDER_KEY) -> Checkpoint:
     """Read a checkpoint's state. The first release wrote no `run_id`, `contents`, `planned_rows` or `sampler`."""
-    state = _read_state(path)
+    state = _read_state(path, key)
     config = read_saved_config(path)
     progress = Progress(**state["progress"], sampler=SamplerState(**state["sampler"]) if state.get("sampler") else None)
     planned_rows = progress.dealt - len(progress.pending)
@@ -173,15 +174,16 @@ def _read_checkpoint(path: Path) -> Checkpoint:
     )
 
 
-def _read_state(path: Path) -> Json:
+def _read_state(path: Path, key: str = _FOLDER_KEY) -> Json:
+    """`key` is the setting that led to `path`."""
     try:
         state = json.loads((path / _STATE).read_text())
         version = state["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"checkpointing.checkpoint_dir: {path} is not a checkpoint of ours: {error}") from None
+        raise InputError(f"{key}: {path} is not a checkpoint of ours: {error}") from None
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"checkpointing.checkpoint_dir: {path} has format version {version}, and this release reads "
+            f"{key}: {path} has format version {version}, and this release reads "
             f"up to {FORMAT_VERSION}. Upgrade nemo-rl"
         )
     return state

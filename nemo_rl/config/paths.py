@@ -10,6 +10,7 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 _LOG_DIR = "logger.log_dir"
+_RESUME_FROM = "checkpointing.resume_from"
 _CHECKPOINT_DIR = "checkpointing.checkpoint_dir"
 _TEMPLATES = ("policy.tokenizer.chat_template", "judge.tokenizer.chat_template")
 _FUNCTIONS = ("env.reward", "env.agent")
@@ -23,7 +24,7 @@ def takes_path(key: str) -> bool:
     """Whether a dotted key's value is a path or a list of them, or may be."""
     if key.startswith("data."):
         return key.rpartition(".")[2] in _IN_A_DATASET
-    return key in (_LOG_DIR, _CHECKPOINT_DIR, *_TEMPLATES, *_FUNCTIONS, *_MODELS, *_GYM)
+    return key in (_LOG_DIR, _CHECKPOINT_DIR, _RESUME_FROM, *_TEMPLATES, *_FUNCTIONS, *_MODELS, *_GYM)
 
 
 def expand(path: str) -> str:
@@ -44,6 +45,8 @@ def resolve_paths(value: Any, recipe_folder: Path, key: str = "") -> Any:
         return value
     if key in (_LOG_DIR, _CHECKPOINT_DIR):
         return _output(key, value)
+    if key == _RESUME_FROM and value:  # Workers read it, and may have another working directory.
+        return os.path.abspath(_input(value, recipe_folder))
     if key in _TEMPLATES and ("{{" in value or "{%" in value):
         return value
     if key.endswith((".reward", ".agent")):

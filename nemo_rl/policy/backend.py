@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl.checkpoint.pieces import Piece
+from nemo_rl.policy.lora import AdapterReference
 from nemo_rl.types import Floats, MicroBatch, PolicySpec
 from nemo_rl.weights.transport import BucketSource
 
@@ -48,6 +49,10 @@ class Backend(Protocol):
 
     @property
     def state(self) -> RankState: ...
+
+    @property
+    def adapter_reference(self) -> AdapterReference | None:
+        """The reference model, if the run has both one and an adapter."""
 
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats] | None:
         """Return the targets' logprobs, or None if another rank returns them."""

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,24 +17,43 @@ from nemo_rl.errors import InputError
 log = logging.getLogger(__name__)
 
 
-class PretrainedBuffers:
-    """The reference model is the policy with its adapters off, and with the expert biases that it started from."""
+class AdapterReference:
+    """The reference model of a policy with adapters: the policy itself, with a few tensors as they were at the start.
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._buffers = [each for each in tensors if not isinstance(each, nn.Parameter)]
-        self._others = [each.clone() for each in self._buffers]
+    Those are the expert biases. The adapters are off, unless the run started from an earlier stage's.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], adapters_off: Callable[[], AbstractContextManager[None]]) -> None:
+        """`tensors` are the model's buffers and parameters."""
+        self._tensors = list(tensors)
+        self._adapters_off = adapters_off
+        self._swapped = _with_copies(each for each in self._tensors if not isinstance(each, nn.Parameter))
+
+    def take_current_values(self) -> None:
+        """Make the policy as it is now the reference, adapters included."""
+        self._adapters_off = nullcontext
+        self._swapped = _with_copies(t for t in self._tensors if t.requires_grad or not isinstance(t, nn.Parameter))
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
         self._swap()
         try:
-            yield
+            with self._adapters_off():
+                yield
         finally:
             self._swap()
 
+    @torch.no_grad()
     def _swap(self) -> None:
-        for buffer, other in zip(self._buffers, self._others, strict=True):
-            buffer.data, other.data = other.data, buffer.data
+        """Swap values, not storage: FSDP and Megatron keep views of the parameters."""
+        for tensor, other in self._swapped:
+            own = tensor.clone()
+            tensor.copy_(other)
+            other.copy_(own)
+
+
+def _with_copies(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return [(tensor, tensor.detach().clone()) for tensor in tensors]
 
 
 def is_named(name: str, patterns: Sequence[str]) -> bool:

@@ -1,7 +1,7 @@
 """One rank's part of the weights and the optimizer's state, to and from a checkpoint."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -57,6 +57,10 @@ def resume(backend: Backend, spec: PolicySpec, folder: Path) -> int:
             if saved or state != "momentum_buffer":
                 backend.state.restore(state, saved)
     return updates
+
+
+def open_weights(folder: Path) -> Mapping[str, torch.Tensor]:
+    return open_saved(folder / _MODEL)
 
 
 def restore_weights(backend: Backend, spec: PolicySpec, folder: Path) -> None:

@@ -37,7 +37,11 @@ class PolicyWorker:
         self._sender = Sender(spec.model, getattr(torch, spec.precision), torch.device(spec.device))
         if self._on_gpu:
             _use_expandable_segments()
+        checkpoint = checkpoint or spec.origin
         self._backend = _load_backend(spec, store, resumes=checkpoint is not None)
+        if spec.origin and self._backend.adapter_reference:
+            saving.restore_weights(self._backend, spec, spec.origin)
+            self._backend.adapter_reference.take_current_values()
         self._updates = saving.resume(self._backend, spec, checkpoint) if checkpoint else 0
         self._updates_at_start = self._updates
         self._is_intact = True

@@ -167,17 +167,18 @@ class Soak:
             delay /= 2
 
     def _check_checkpoints(self):
-        """Each is whole and has one update for each of its steps, and the latest is no older than it was."""
+        """Each is whole and has the updates that were logged, and the latest is no older than it was."""
         steps = {int(folder.name.removeprefix("step_")): folder for folder in self.run.saves.glob("step_*")}
         if max(steps, default=0) < self._saved_step:
             self._fault(f"step_{self._saved_step} is gone, and nothing has taken its place")
         self._saved_step = max(steps, default=0)
         for step, folder in steps.items():
             try:
-                for file in [folder / "model/model.safetensors", *folder.glob("optimizer/*.safetensors")]:
+                for file in [folder / "model/model.safetensors", *folder.glob("optimizer/*/*.safetensors")]:
                     with safe_open(file, "pt") as tensors:
                         assert all(tensors.get_tensor(name).isfinite().all() for name in list(tensors.keys()))
-                assert json.loads((folder / "optimizer/optimizer.json").read_text())["updates"] == step
+                logged = sum(line["train/num_updates"] for line in self.run.metrics[:step])
+                assert json.loads((folder / "optimizer/optimizer.json").read_text())["updates"] == logged
             except Exception as error:
                 self._fault(f"{folder} is not sound: {error!r}")
 

@@ -10,6 +10,8 @@ class CheckpointingConfig(Section):
     """Save checkpoints, and resume from the latest."""
     checkpoint_dir: str = "results/grpo"
     """Receives `step_N/`."""
+    resume_from: str | None = None
+    """A `step_N/` whose weights and optimizer start a new run, on any data. It is also the KL reference."""
     save_period: Count = 10
     """Steps between checkpoints. The last step is always saved."""
     keep_top_k: Count | None = 3

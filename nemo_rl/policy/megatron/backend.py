@@ -25,7 +25,7 @@ from nemo_rl.models.names import empty_model
 from nemo_rl.policy.attention import Layout
 from nemo_rl.policy.backend import MASTER, Sums, join_ranks
 from nemo_rl.policy.head import Head
-from nemo_rl.policy.lora import PretrainedBuffers
+from nemo_rl.policy.lora import AdapterReference
 from nemo_rl.policy.megatron.arrangements import Arranger
 from nemo_rl.policy.megatron.conversion import parts_of
 from nemo_rl.policy.megatron.experts import Router
@@ -36,6 +36,7 @@ from nemo_rl.policy.megatron.optimizer import MegatronOptimizer
 from nemo_rl.policy.megatron.routing import BatchRouting, UpdateRouting
 from nemo_rl.policy.megatron.splits import context_piece, joined_targets, padded, to_tensor_ranks
 from nemo_rl.policy.megatron.state import MegatronState
+from nemo_rl.policy.saving import open_weights
 from nemo_rl.types import Floats, MicroBatch, PolicySpec
 
 type _Finish = Callable[[Tensor, MicroBatch], tuple[Tensor, Any]]  # from a batch's logprobs to its loss and report
@@ -77,21 +78,23 @@ class MegatronBackend:
         pretrained = cache(partial(stored_weights, spec.model, policy, names))
         if self._adapters or not resumes:
             self.state.restore(MASTER, pretrained())
-        self._pretrained = PretrainedBuffers(model.buffers())
 
+        self.adapter_reference: AdapterReference | None = None
+        if spec.has_reference and self._adapters:
+            self.adapter_reference = AdapterReference([*model.buffers(), *model.parameters()], self._adapters.off)
         self._reference: Any = None
         if spec.has_reference and not self._adapters:
             self._reference = build_model(hf_config, architecture, spec).requires_grad_(False)
+            source = open_weights(spec.origin) if spec.origin else pretrained()
             for part in parts_of(self._reference, arranger):
-                part.load(pretrained())
+                part.load(source)
 
     @torch.no_grad()
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats] | None:
         model = self._reference if reference and self._reference else self._model
         with ExitStack() as stack:
-            if reference and self._adapters:
-                stack.enter_context(self._adapters.off())
-                stack.enter_context(self._pretrained.in_place())
+            if reference and self.adapter_reference:
+                stack.enter_context(self.adapter_reference.in_place())
             results = self._run(model, batches, lambda logprobs, _: (logprobs.sum(), logprobs), replay=not reference)
         return [logprobs.cpu().numpy() for logprobs in results] or None
 

@@ -18,7 +18,8 @@ from nemo_rl.models.names import StoredNames
 from nemo_rl.policy.attention import Layout
 from nemo_rl.policy.backend import Sums, join_ranks
 from nemo_rl.policy.host_optimizer import HostOptimizer
-from nemo_rl.policy.lora import PretrainedBuffers
+from nemo_rl.policy.lora import AdapterReference
+from nemo_rl.policy.saving import open_weights
 from nemo_rl.policy.torch.lora import Adapter
 from nemo_rl.policy.torch.scorer import PACKED_ATTENTION, Scorer, build_scorer
 from nemo_rl.policy.torch.sharding import whole
@@ -46,12 +47,16 @@ class TorchBackend:
             load_weights(weights, names, pretrained())
         if self._adapter:
             self._adapter.draw_start(policy.lora_cfg, spec.config.grpo.seed)
-        self._pretrained = PretrainedBuffers(weights.values())
 
-        self._reference: Scorer | None = None  # With an adapter, the reference is the model with the adapter off.
+        self.adapter_reference: AdapterReference | None = None
+        if spec.has_reference and self._adapter:
+            tensors = weights | self._adapter.parameters()
+            self.adapter_reference = AdapterReference(tensors.values(), self._adapter.off)
+        self._reference: Scorer | None = None
         if spec.has_reference and not self._adapter:
             self._reference = build_scorer(_build_model(spec, names).requires_grad_(False), spec)
-            load_weights(weights_of(self._reference.model, names), names, pretrained())
+            source = open_weights(spec.origin) if spec.origin else pretrained()
+            load_weights(weights_of(self._reference.model, names), names, source)
 
         candidates = self._adapter.parameters() if self._adapter else weights
         self._trained = {name: each for name, each in candidates.items() if each.requires_grad}
@@ -64,9 +69,8 @@ class TorchBackend:
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats]:
         scorer = self._reference if reference and self._reference else self._scorer
         with ExitStack() as stack:
-            if reference and self._adapter:
-                stack.enter_context(self._adapter.off())
-                stack.enter_context(self._pretrained.in_place())
+            if reference and self.adapter_reference:
+                stack.enter_context(self.adapter_reference.in_place())
             return [scorer(Layout.of(batch, self._device)).cpu().numpy() for batch in batches]
 
     def backward(self, batches: Sequence[MicroBatch], keep: float, is_last: bool) -> list[Sums]:
