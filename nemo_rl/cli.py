@@ -31,7 +31,9 @@ class _Command(NamedTuple):
 
 _COMMANDS = {
     "train": _Command("nemo_rl.run:run", "train, or resume training"),
-    "check": _Command("nemo_rl.commands.check:check", "find what would go wrong, before any queue"),
+    "check": _Command(
+        "nemo_rl.commands.check:check", "find what would go wrong, before any queue", options=("no_weights",)
+    ),
     "eval": _Command(
         "nemo_rl.commands.evaluate:evaluate",
         "score a model or a checkpoint on an environment",
@@ -100,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
 
     check = commands.choices["check"]
     check.add_argument("--config-only", action="store_true", help="look only at the config and the architecture")
+    check.add_argument("--no-weights", action="store_true", help="do not load the model to play a real group")
 
     evaluate = commands.choices["eval"]
     evaluate.add_argument("--checkpoint", type=_path, help="a step_N folder, or the folder above for the latest")

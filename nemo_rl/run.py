@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import filelock
 
+from nemo_rl.algorithm.kl_in_reward import KlInReward
 from nemo_rl.algorithm.packing import Packing
 from nemo_rl.checkpoint.identity import RunIdentity, file_digests, fixed_settings, function_digest, function_key
 from nemo_rl.checkpoint.origin import find_origin, record_of_origin, require_model_of
@@ -382,6 +383,7 @@ class Run(Job):
             # On a CPU the two would share the cores, and timing would decide the order in which gradients are added.
             starts_early=config.can_train_early and spec.device == "cuda" and not plan.offload,
             compute=Compute(flops, peak and peak * len(plan.ranks)),
+            kl_in_reward=KlInReward.of(config.grpo, config.loss_fn),
         )
 
     def _stop_event(self) -> asyncio.Event:

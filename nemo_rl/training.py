@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import batched
+from itertools import batched, islice
 from statistics import fmean
 
+from nemo_rl.algorithm.kl_in_reward import KlInReward
 from nemo_rl.algorithm.packing import Packing, Sample, empty_batches, pack
 from nemo_rl.algorithm.samples import GroupIds, denominator, samples_of
 from nemo_rl.algorithm.schedule import learning_rate
@@ -66,7 +67,15 @@ class Updates:
     denominator is one number, so the early groups' gradient is summed without it, and divided at the end.
     """
 
-    def __init__(self, policy: Policy, packing: Packing, config: PolicyConfig, loss: LossConfig) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        packing: Packing,
+        config: PolicyConfig,
+        loss: LossConfig,
+        kl_in_reward: KlInReward | None = None,
+    ) -> None:
+        self._kl_in_reward = kl_in_reward
         self._policy = policy
         self._packing = packing
         self._config = config
@@ -84,7 +93,7 @@ class Updates:
     async def finish(self, groups: Sequence[Group], lr: float) -> dict[str, float]:
         """Make the updates for all the step's groups, and return their metrics."""
         early_tokens = self._tally.tokens
-        episodes = _episodes_of(groups)
+        episodes = _episodes_of(self._kl_in_reward.before_packing(groups) if self._kl_in_reward else groups)
         results = [await self._complete(episodes, lr)] if self._accumulated else await self._make_all(episodes, lr)
         if not results:
             log.warning("This step makes no update: it has no sampled token with an advantage other than 0.")
@@ -115,6 +124,8 @@ class Updates:
                 updates.append(batches)
         # The first update runs on the step's starting weights, so it needs no separate pass for their logprobs.
         updates[1:] = [await self._with_previous(batches) for batches in updates[1:]]
+        if self._kl_in_reward and updates:
+            updates = await self._with_kl_in_reward(updates, self._kl_in_reward)
         return [await self._update(batches, lr, keep=0.0) for batches in updates]
 
     async def _update(self, batches: Sequence[MicroBatch], lr: float, keep: float) -> UpdateResult:
@@ -141,6 +152,12 @@ class Updates:
         logprobs = await self._policy.logprobs(batches)
         return [replace(batch, prev_logprobs=each) for batch, each in zip(batches, logprobs, strict=True)]
 
+    async def _with_kl_in_reward(self, updates: list[list[MicroBatch]], kl: KlInReward) -> list[list[MicroBatch]]:
+        batches = [batch for own in updates for batch in own]
+        later = [batch.prev_logprobs for batch in batches if batch.prev_logprobs is not None]
+        finished = iter(kl.after_packing(batches, await self._policy.logprobs(updates[0]) + later))
+        return [list(islice(finished, len(own))) for own in updates]
+
 
 class Trainer:
     """Trains the policy on one step's groups, at that step's learning rate."""
@@ -156,6 +173,7 @@ class Trainer:
         max_logprob_error: float | None,
         starts_early: bool = False,
         compute: Compute | None = None,
+        kl_in_reward: KlInReward | None = None,
     ) -> None:
         """`starts_early` says whether `begin_with` may be called."""
         self.stopwatch = Stopwatch()
@@ -165,7 +183,7 @@ class Trainer:
         self._config = config
         self._planned_steps = planned_steps
         self._max_logprob_error = max_logprob_error
-        self._new_updates = partial(Updates, policy, packing, config, loss)
+        self._new_updates = partial(Updates, policy, packing, config, loss, kl_in_reward)
         self._updates = self._new_updates()
         self._waiting: list[Group] = []
         self._compute = compute

@@ -269,6 +269,7 @@ class MicroBatch:
     ref_logprobs: Floats | None = None  # [N] the reference model's
     routes: Routes | None = None  # [T, layers, top k] the sampler's experts; a token with -1 throughout routes freely
     masks: TokenMasks | None = None  # [N] the tokens that each target was sampled among
+    token_advantages: Floats | None = None  # [N] in place of the runs', where each target has its own
 
     @property
     def span_ends(self) -> Ints:
@@ -296,6 +297,8 @@ class MicroBatch:
 
     @property
     def advantages(self) -> Floats:
+        if self.token_advantages is not None:
+            return self.token_advantages
         return self._by_target([run.advantage for run in self.runs], np.float32)
 
     @property

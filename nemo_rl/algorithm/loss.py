@@ -35,7 +35,8 @@ def policy_loss(cur: Tensor, batch: MicroBatch, config: LossConfig) -> tuple[Ten
     if config.reference_policy_kl_penalty:
         assert batch.ref_logprobs is not None
         kl = (weights * _kl(cur, tensor(batch.ref_logprobs), gen, config)).sum()
-        loss = loss + config.reference_policy_kl_penalty * kl
+        if not config.use_kl_in_reward:
+            loss = loss + config.reference_policy_kl_penalty * kl
 
     with torch.no_grad():
         terms = {

@@ -1,7 +1,6 @@
-"""`nemo-rl check`: everything that can be learnt about a run without loading its weights."""
+"""`nemo-rl check`: everything that can be learnt about a run without training."""
 
 import asyncio
-import json
 import math
 import tempfile
 from contextlib import AsyncExitStack
@@ -10,9 +9,9 @@ from statistics import median
 
 from nemo_rl.commands.architecture import check_architecture
 from nemo_rl.commands.finding import Finding
-from nemo_rl.commands.fixed_reply import REPLY, FixedReplyEngine
 from nemo_rl.commands.golds import GoldCount, count_unrewarded_golds, function_for_golds, is_shipped
 from nemo_rl.commands.memory import check_memory
+from nemo_rl.commands.play import Rehearsal
 from nemo_rl.commands.prefetch import missing_offline
 from nemo_rl.concurrency import in_thread
 from nemo_rl.config.schema import Config, EnvConfig, JudgeConfig, PolicyConfig
@@ -22,35 +21,36 @@ from nemo_rl.data.prompts import Prompts, load_prompts
 from nemo_rl.environments.gym.data import locate_data
 from nemo_rl.environments.python.environment import as_chat
 from nemo_rl.environments.python.reward_pool import start_reward_pool
-from nemo_rl.errors import ComponentError, ContextOverflowError, InputError
+from nemo_rl.errors import ContextOverflowError, InputError
 from nemo_rl.gateway.chat_format import ChatFormat
 from nemo_rl.gateway.description import describe_format
 from nemo_rl.gateway.requests import InvalidRequestError, read_request
 from nemo_rl.job import Job
 from nemo_rl.judge.model import JudgeModel, load_judge_info
-from nemo_rl.rollout.runner import RolloutRunner
-from nemo_rl.run import DriverModel, StartedModel, load_model_info, require_back_ends, start_rollouts
-from nemo_rl.types import ModelInfo, Prompt
+from nemo_rl.run import load_model_info, require_back_ends
+from nemo_rl.types import ModelInfo
 
 _MEASURED_ROWS = 5000
 _NAMED_ROWS = 3
 
 
-def check(config: Config, redact: Redactor) -> int:
+def check(config: Config, redact: Redactor, no_weights: bool = False) -> int:
     """Print a line on each part of the run. Returns 2 if any of them is a problem."""
     with tempfile.TemporaryDirectory() as folder:
-        job = _Check(config.changed({"logger.log_dir": folder, "env.max_retries": 0}), redact)
+        job = _Check(config.changed({"logger.log_dir": folder, "env.max_retries": 0}), redact, not no_weights)
         code = asyncio.run(job.execute())
     return code or (2 if job.has_problem else 0)
 
 
 class _Check(Job):
-    def __init__(self, config: Config, redact: Redactor) -> None:
-        super().__init__(config, redact)
+    def __init__(self, config: Config, redact: Redactor, with_weights: bool) -> None:
+        super().__init__(config.changed({"policy.router_replay.enabled": False}), redact)  # Nothing is trained.
+        self._asked = config
+        self._with_weights = with_weights
         self.has_problem = False
 
     async def work(self) -> None:
-        config = self.config
+        config = self._asked
         self._say("config", Finding("valid"))
         self._say("offline", _describe_missing(await missing_offline(config, self.children)))
         self._say("architecture", await in_thread(lambda: check_architecture(config.policy, download=True)))
@@ -79,8 +79,7 @@ class _Check(Job):
             self._say("mix", _describe_mix(train))
         self._say("chat template", Finding(describe_format(model.chat_format)))
         self._say("back ends", _find_back_ends(config.policy))
-        for finding in await self._play_first_rows(train, validation, model, judge):
-            self._say("environment", finding)
+        await Rehearsal(self, model, judge, self._say).play(train, validation, self._with_weights)
         for env in config.environments:
             if env.is_one_reply:
                 await self._try_golds(env, {part.name: part.prompts for part in parts if part.env == env})
@@ -89,26 +88,6 @@ class _Check(Job):
         if finding.level == "PROBLEM":
             self.has_problem = True
         print(self.redact(finding.line(topic)), flush=True)
-
-    async def _play_first_rows(
-        self, train: Prompts, validation: Prompts | None, model: DriverModel, judge: JudgeModel | None
-    ) -> list[Finding]:
-        """Start the real environments, and play one row of each dataset with a fixed reply."""
-        engine = FixedReplyEngine(model.files.tokenizer, model.files.info)
-
-        async def start_model() -> StartedModel[None]:
-            if not judge:
-                return StartedModel(model, engine, workers=None)
-            stand_in = FixedReplyEngine(judge.files.tokenizer, judge.files.info)
-            return StartedModel(model, engine, workers=None, judge=judge.served_by(stand_in, self.config))
-
-        try:
-            runner, _ = await start_rollouts(self, start_model, [validation, train])
-            return [
-                await _play_row(runner, engine, train[row], has_judge=judge is not None) for row in train.first_rows
-            ]
-        except (InputError, ComponentError) as error:
-            return [Finding(str(error), "PROBLEM")]
 
     async def _try_golds(self, env: EnvConfig, data: dict[str, Prompts]) -> None:
         reward = function_for_golds(env)
@@ -145,20 +124,6 @@ def _parts_of(name: str, prompts: Prompts) -> list[_Part]:
         datasets = ", ".join(filter(None, map(rows.dataset_of, rows.first_rows)))
         parts.append(_Part(f"{name} ({datasets})" if datasets and len(by_environment) > 1 else name, env, rows))
     return parts
-
-
-async def _play_row(runner: RolloutRunner, engine: FixedReplyEngine, prompt: Prompt, has_judge: bool) -> Finding:
-    engine.was_constrained = False
-    [episode] = await runner.play(prompt, group=prompt.row, count=1, stream="check")
-    reply = "a reply in the form that it asks for" if engine.was_constrained else f"the reply {json.dumps(REPLY)}"
-    text = episode.error or f"{reply} earns {episode.env_reward:g}"
-    if prompt.env and prompt.env.agent and episode.turns:
-        text += f", in {episode.turns} {'turn' if episode.turns == 1 else 'turns'}"
-    row = f"row {prompt.row} ({prompt.dataset})" if prompt.dataset else f"row {prompt.row}"
-    if has_judge:  # A reward may well refuse a verdict that it cannot read.
-        text = f"with a judge that gives a fixed reply, {text}"
-        return Finding(f"{row}: {text}", "warning" if episode.status == "failed" else "ok")
-    return Finding(f"{row}: {text}", "PROBLEM" if episode.status == "failed" else "ok")
 
 
 def _describe_mix(prompts: Prompts) -> Finding:

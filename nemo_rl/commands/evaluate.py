@@ -13,16 +13,15 @@ from typing import Any
 import filelock
 
 from nemo_rl.checkpoint.store import Progress, saved_steps
+from nemo_rl.commands.engines_alone import WITHOUT_TRAINER, start_engines_alone
 from nemo_rl.concurrency import both, first, in_thread
-from nemo_rl.config.schema import Config, MegatronConfig
+from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.data.prompts import Prompts, load_prompts
 from nemo_rl.environments.gym.data import locate_data
 from nemo_rl.environments.python.environment import require_playable
 from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.job import Job
-from nemo_rl.judge.model import load_judge_info
-from nemo_rl.placement.plan import make_plan
 from nemo_rl.run import StartedModel, load_model_info, require_back_ends, start_rollouts
 from nemo_rl.tracking.files import RunFolder
 from nemo_rl.tracking.metrics import prefixed
@@ -32,8 +31,6 @@ from nemo_rl.tracking.tracker import as_logger_error, tokenizer_json
 from nemo_rl.types import Group, Json
 from nemo_rl.validation import warn_of_unplayed_datasets
 from nemo_rl.workers.cluster import reserve_cluster
-from nemo_rl.workers.group import start_engines
-from nemo_rl.workers.judges import start_with_judge
 from nemo_rl.workers.replicas import Replicas
 
 _PLAIN_SCORING = Scoring()
@@ -47,14 +44,7 @@ def evaluate(config: Config, redact: Redactor, checkpoint: Path | None, samples:
         "policy.model_name": _model_of(checkpoint) if checkpoint else config.policy.model_name,
         "grpo.val_num_generations_per_prompt": samples or config.grpo.val_num_generations_per_prompt,
         "logger.log_dir": str(Path(config.logger.log_dir, "eval")),
-        # With no trainer, the engines have every GPU to themselves.
-        "policy.backend": "torch",
-        "policy.num_workers": None,
-        "policy.megatron_cfg": MegatronConfig(),
-        "policy.router_replay.enabled": False,
-        "policy.generation.colocated.enabled": True,
-        "policy.generation.colocated.offload": True,
-        "grpo.async_grpo.enabled": False,
+        **WITHOUT_TRAINER,
     }
     return asyncio.run(_Evaluation(config.changed(changes), redact).execute())
 
@@ -89,12 +79,7 @@ class _Evaluation(Job):
             reserve_cluster(self.config.cluster, self.config.policy, self.children, cleanup),
         )
         require_playable(model.chat_format, [prompts])
-        judge = await in_thread(load_judge_info, self.config)
-        plan = make_plan(
-            self.config, model.files.info, cluster.nodes, judge.files.info if judge else None, trains=False
-        )
-        replicas, judge_engines = await start_with_judge(start_engines(cluster, plan), cluster, plan)
-        return StartedModel(model, replicas, replicas, judge.served_by(judge_engines, self.config) if judge else None)
+        return await start_engines_alone(self.config, model, cluster)
 
 
 def summarise(groups: Sequence[Group], scoring: Scoring = _PLAIN_SCORING) -> Json:

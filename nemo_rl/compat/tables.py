@@ -123,7 +123,6 @@ _OWN_CONFIG = "use policy.hf_config_overrides"
 # What we lack: the value that leaves it off, as null and an empty value also do, and the nearest thing that we have.
 LACKING: dict[str, tuple[Any, str]] = {
     "grpo.val_start_at": (-1, "validation runs every grpo.val_period steps from the start"),
-    "loss_fn.use_kl_in_reward": (False, "the KL term is part of the loss"),
     "loss_fn.positive_example_nll_weight": (0, "the loss has no such term"),
     "checkpointing.pretrained_checkpoint": (None, "export it to Hugging Face's format, for policy.model_name"),
     "policy.quant_cfg": (None, "training is in bfloat16 or float32"),

@@ -127,6 +127,7 @@ def _loss(loss: LossConfig) -> Iterator[_Idle]:
             "kl_input_clamp_value",
             "kl_output_clamp_value",
             "use_on_policy_kl_approximation",
+            "use_kl_in_reward",
         )
         yield _Idle("loss_fn", names, "while loss_fn.reference_policy_kl_penalty is 0")
     if loss.disable_ppo_ratio:

@@ -16,6 +16,7 @@ def conflicts(config: Config) -> list[str]:
         *_between_sections(config),
         *_grpo(config.grpo),
         *_gdpo(config),
+        *_kl_in_reward(config.grpo, config.loss_fn),
         *_loss(config.loss_fn),
         *_truncation(config.loss_fn),
         *_optimizer(config.policy),
@@ -71,6 +72,18 @@ def _gdpo(config: Config) -> Iterator[str]:
     for key, is_on in changes_the_sum.items():
         if is_on:
             yield f"{key}: changes the sum of a reward's parts, which gdpo never uses; return a part for it instead"
+
+
+def _kl_in_reward(grpo: GrpoConfig, loss: LossConfig) -> Iterator[str]:
+    if not loss.use_kl_in_reward:
+        return
+    if grpo.adv_estimator.name != "reinforce_plus_plus":
+        yield "loss_fn.use_kl_in_reward: needs grpo.adv_estimator.name=reinforce_plus_plus"
+    if loss.use_on_policy_kl_approximation:
+        yield "loss_fn.use_on_policy_kl_approximation: weights the loss's KL term, which use_kl_in_reward removes"
+    for key in grpo.non_default_keys():
+        if key in ("invalid_tool_call_advantage", "malformed_thinking_advantage"):
+            yield f"grpo.{key}: cannot be combined with loss_fn.use_kl_in_reward"
 
 
 def _loss(loss: LossConfig) -> Iterator[str]:

@@ -46,11 +46,12 @@ class RewardWeights:
             return outcome
         return replace(outcome, reward=sum(weight * outcome.rewards[part] for part, weight in self.of(outcome).items()))
 
-    def describe_unused(self) -> str | None:
-        """Say which weights have had no effect on any reward so far."""
+    def take_report(self) -> str | None:
+        """Say which weights have had no effect on any reward so far. It is said only once."""
         unused = [name for name in self._weights if name not in self._summed]
-        if not (unused and self._num_rewards):
+        if self._has_reported or not (unused and self._num_rewards):
             return None
+        self._has_reported = True
         text = f"env.reward_weights: none of {self._num_rewards} rewards had a part called {' or '.join(unused)}"
         text += f". Their parts are: {', '.join(sorted(self._summed))}" if self._summed else ". They have no parts"
         if logged := [name for name in unused if name in self._logged]:
@@ -58,10 +59,8 @@ class RewardWeights:
         return text
 
     def report_unused(self) -> None:
-        """Warn of those weights, once."""
-        if not self._has_reported and (text := self.describe_unused()):
+        if text := self.take_report():
             log.warning("%s.", text)
-        self._has_reported = True
 
     def require_parts(self) -> None:
         if self._needs_parts and len(self._parts) == 1:

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from nemo_rl.algorithm.advantages import with_step_advantages
+from nemo_rl.algorithm.kl_in_reward import KlInReward
 from nemo_rl.errors import InputError
+from nemo_rl.training import Updates
 from nemo_rl.types import Episode, Group
 from tests.rig import oracle
 from tests.rig.batches import make_groups
@@ -26,6 +28,15 @@ def scored(unscored, parts):
     return replace(
         unscored, advantage=None, reward=reward, rewards={**parts, "logged": reward**2}, part_weights=weights
     )
+
+
+def scored_groups(model, parts):
+    pairs = zip(make_groups(model), parts, strict=True)
+    return [replace(group, episodes=tuple(map(scored, group.episodes, own))) for group, own in pairs]
+
+
+def segments_of(groups):
+    return [[vars(segment) for segment in each.segments] for group in groups for each in group.episodes]
 
 
 def random_parts(seed, sizes):
@@ -57,20 +68,56 @@ def wanted_advantages(config, parts, costs):
 async def test_the_update_is_the_oracles(target, tiny_model, tmp_path, settings):
     start = oracle.load(tiny_model)
     parts = random_parts(0, [4, 4])
-    groups = [
-        replace(group, episodes=tuple(map(scored, group.episodes, own)))
-        for group, own in zip(make_groups(start), parts, strict=True)
-    ]
+    groups = scored_groups(start, parts)
     trainer = await Trainer.start(target, tiny_model, tmp_path, settings)
     await trainer.step(with_step_advantages(groups, trainer.config.grpo), lr=0.3)
 
     costs = [[[0] * each.num_sampled for each in group.episodes] for group in groups]
-    segments = [[vars(segment) for segment in each.segments] for group in groups for each in group.episodes]
-    episodes = list(zip(segments, wanted_advantages(trainer.config, parts, costs), strict=True))
+    episodes = list(zip(segments_of(groups), wanted_advantages(trainer.config, parts, costs), strict=True))
     wanted = oracle.load(tiny_model)
     kwargs = trainer.config.policy.optimizer.kwargs
     sgd = torch.optim.SGD(wanted.parameters(), 0.3, kwargs.momentum, weight_decay=kwargs.weight_decay)
     oracle.train(wanted, episodes, trainer.config, sgd)
+    assert oracle.relative_error(start, await trainer.model(), wanted) < target.update_tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("update_size", [8, 4])
+async def test_the_update_with_the_kl_in_the_reward_is_the_oracles(target, tiny_model, tmp_path, update_size):
+    """A first step moves the policy away from the reference model."""
+    kl = {
+        "loss_fn.use_kl_in_reward": True,
+        "loss_fn.reference_policy_kl_penalty": 30,
+        "loss_fn.reference_policy_kl_type": "k1",
+    }
+    plain_sgd = {"policy.optimizer.kwargs.momentum": 0, "policy.optimizer.kwargs.weight_decay": 0}
+    settings = REINFORCE | kl | plain_sgd | {"policy.train_global_batch_size": update_size}
+    reference = oracle.load(tiny_model)
+    parts = random_parts(0, [4, 4])
+    groups = scored_groups(reference, parts)
+    trainer = await Trainer.start(target, tiny_model, tmp_path, settings)
+    config = trainer.config
+    groups = with_step_advantages(groups, config.grpo)
+
+    async def step():
+        kl_in_reward = KlInReward.of(config.grpo, config.loss_fn)
+        await Updates(trainer.policy, trainer.packing(64), config.policy, config.loss_fn, kl_in_reward).finish(
+            groups, 0.3
+        )
+
+    await step()
+    start, wanted = await trainer.model(), await trainer.model()
+    await step()
+
+    @torch.no_grad()
+    def costs_of(segment):
+        now, then = (oracle.logprobs(model, segment.token_ids, segment.sampled) for model in (start, reference))
+        return (30 * (now - then)).tolist()
+
+    costs = [[[cost for s in each.segments for cost in costs_of(s)] for each in group.episodes] for group in groups]
+    assert max(map(abs, costs[1][3])) > 1
+    episodes = list(zip(segments_of(groups), wanted_advantages(config, parts, costs), strict=True))
+    oracle.train(wanted, episodes, config, torch.optim.SGD(wanted.parameters(), 0.3), reference)
     assert oracle.relative_error(start, await trainer.model(), wanted) < target.update_tolerance
 
 

@@ -174,6 +174,6 @@ def test_check_counts_the_rows_whose_own_gold_earns_less_than_1(tmp_path, tiny_m
     golds = ["4", r"\$7.25", "3e-5", "1 + 1 = 2\n#### 2", r"\frac{1}{2}", None, r"\boxed{}"]
     rows = [{"prompt": "Hi", "answer": gold} for gold in golds]
     run = Experiment(tmp_path, tiny_model, {"env.reward": reward.format(folder=tmp_path)}, rows)
-    assert check(run.config(), Redactor(run.config())) == 0
+    assert check(run.config(), Redactor(run.config()), no_weights=True) == 0
     last = capsys.readouterr().out.splitlines()[-1]
     assert last.startswith(line) and ".jsonl:" in last

@@ -140,7 +140,7 @@ def episode_loss(cur, prev, gen, ref, advantages, options):
             elif kind and not low <= judged <= high:
                 weight = 0
             loss = weight * loss
-        if options.reference_policy_kl_penalty:
+        if options.reference_policy_kl_penalty and not options.use_kl_in_reward:
             loss = loss + options.reference_policy_kl_penalty * _kl(cur[t], gen[t], ref[t], options)
         losses.append(loss + 0 * cur[t])
     return torch.stack(losses)

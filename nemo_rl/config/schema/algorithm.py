@@ -160,6 +160,8 @@ class LossConfig(Section):
     """Bound on each token's KL."""
     use_on_policy_kl_approximation: bool = False
     """Weight each token's KL by its probability under the trainer over the sampler."""
+    use_kl_in_reward: bool = False
+    """For `reinforce_plus_plus`: take each token's KL off its reward, and have no KL term in the loss."""
     use_importance_sampling_correction: bool = False
     """Weight the loss by the probability under the trainer over the sampler."""
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
