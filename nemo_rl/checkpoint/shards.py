@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nemo_rl.checkpoint.pieces import Box, Piece, Shape
+from nemo_rl.checkpoint.pieces import Block, Box, Piece, Shape
 from nemo_rl.errors import InputError
 
 INDEX = ".safetensors.index.json"
@@ -91,6 +91,13 @@ class Shards(Mapping[str, Tensor]):
     def stored_type(self, name: str) -> str:
         """Return safetensors' name for a tensor's type, such as "BF16"."""
         return self._extents[name][0].stored_type
+
+    def add_parts(self, name: str, blocks: Iterable[Block]) -> None:
+        """Offer the tensors that lie end to end in one of the files' under their own names too."""
+        [extent] = self._extents[name]
+        for block in blocks:
+            offset = extent.offset + block.start * self.dtype(name).itemsize
+            self._extents.setdefault(block.box.name, [replace(extent, box=block.box, offset=offset)])
 
     def read_into(self, piece: Piece) -> None:
         """Fill a piece, of any type and on any device."""

@@ -85,6 +85,9 @@ def stored_weights(model: ModelInfo, config: PolicyConfig, names: StoredNames) -
     Files that are pickled, or that have the names of an older transformers, are loaded whole by transformers.
     """
     files = Shards(Path(model.path, "model"))
+    for name, blocks in names.blocks.items():  # `save_pretrained` can also write the names that a model has in memory.
+        if name in files and files.shape(name) == names.own[name].shape:
+            files.add_parts(name, blocks)
     if all(name in files and files.shape(name) == each.shape for name, each in names.stored.items()):
         return files
     log.warning("policy.model_name: its files have an older format, so each rank loads them whole at the start.")

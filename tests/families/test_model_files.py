@@ -125,3 +125,31 @@ async def test_a_routers_bias_reaches_a_bfloat16_engine_unrounded(tmp_path, monk
     [stored] = [tensor for name, tensor in files.items() if "correction_bias" in name]
     assert not torch.equal(stored, stored.bfloat16().float())
     assert torch.equal(held, stored)
+
+
+@pytest.mark.parametrize(("form", "backend"), [("stacked", "megatron"), ("stacked", "torch"), ("pickled", "torch")])
+async def test_only_files_of_an_older_format_are_loaded_whole(tmp_path, monkeypatch, caplog, form, backend):
+    if backend == "megatron":
+        megatron_cpu.install(monkeypatch.setattr)
+    path = make_case("mixtral", tmp_path / "start")
+    original, file = oracle.load(path), Path(path, "model.safetensors")
+    if form == "stacked":
+        save_file({name: each.detach().float() for name, each in tensors_of(original).items()}, file)
+    else:
+        torch.save(load_file(file), file.with_name("pytorch_model.bin"))
+        file.unlink()
+    trainer = await Trainer.start(Target(backend, "torch", "cpu", "float32"), path, tmp_path)
+    assert torch.equal(oracle.flat(await trainer.model()), oracle.flat(original))
+    assert ("each rank loads them whole" in caplog.text) == (form == "pickled")
+
+
+async def test_a_tied_head_in_the_files_must_equal_the_embedding(tmp_path):
+    file = Path(make_case("llama", tmp_path), "model.safetensors")
+    tensors = load_file(file)
+    head = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors | {"lm_head.weight": head}, file)
+    await Trainer.start(ON_CPU, str(tmp_path), tmp_path)
+    head[-1, -1] += 1
+    save_file(tensors | {"lm_head.weight": head}, file)
+    with pytest.raises(InputError, match="a head of their own"):
+        await Trainer.start(ON_CPU, str(tmp_path), tmp_path)
