@@ -80,8 +80,10 @@ class Rehearsal:
                 return StartedModel(real.model, self._switch, real.workers, real.judge)
             except (InputError, ComponentError) as error:  # No problem for a run on another machine.
                 reason = Finding(f"not played with the real model: {abridged(str(error), 1000)}", "warning")
-        stand_in = judge and judge.served_by(FixedReplyEngine(judge.files.tokenizer, judge.files.info), config)
-        return StartedModel(self._model, self._switch, reason, stand_in)
+        if not judge:
+            return StartedModel(self._model, self._switch, reason)
+        stand_in = FixedReplyEngine(judge.files.tokenizer, judge.files.info)
+        return StartedModel(self._model, self._switch, reason, judge.served_by(stand_in, config))
 
     async def _play_fixed(self, runner: RolloutRunner, prompt: Prompt, has_fixed_judge: bool) -> Finding:
         self._fixed.was_constrained = False

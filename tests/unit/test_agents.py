@@ -318,3 +318,19 @@ async def test_2000_agents_run_at_once_in_a_few_processes(start):
     assert {episode.status for episode in episodes} == {"ok"}
     processes = {episode.reward for episode in episodes}
     assert len(processes) <= 16 and os.getpid() not in processes
+
+
+@pytest.mark.slow
+async def test_an_agent_returns_parts_and_learns_where_a_breakpoint_works(start):
+    source = """
+        async def play(client, row):
+            await ask(client)
+            if row:
+                breakpoint()
+            return {"right": 1, "turns": -2, "why": "so"}
+    """
+    agents = await start(source, reward_weights={"turns": 0.25})
+    episode, stopped = await agents.play({}, {"stop": True})
+    assert (episode.reward, episode.rewards) == (0.5, {"right": 1, "turns": -2})
+    assert (episode.info, episode.text) == ({"why": "so"}, "ok")
+    assert "a breakpoint needs env.in_process=true" in stopped.error

@@ -101,3 +101,16 @@ def test_damaged_ids_or_logprobs_never_reach_training(change):
 def test_only_finite_numbers_become_metrics():
     outcome = read(steps=3, correct=True, note="x", parts=[1], nan=float("nan"), huge=10**400, mask_sample=False)
     assert outcome.metrics == {"steps": 3.0, "correct": 1.0}
+
+
+def test_reward_components_are_parts_that_count_only_if_they_add_up_to_the_reward():
+    whole = read(
+        CALL | FIRST, reward_components={"a": 0.25, "b": 0.75, "c": None}, why="so", responses_create_params={}
+    )
+    assert (whole.rewards, list(whole.summed), whole.info) == ({"a": 0.25, "b": 0.75}, ["a", "b"], {"why": "so"})
+    gated = read(CALL | FIRST, reward_components={"a": 1, "b": 1})
+    assert (gated.reward, gated.rewards, gated.summed) == (1, {"a": 1, "b": 1}, {})
+    other = read(CALL | FIRST, reward_components=["a"])
+    assert (other.rewards, other.info) == ({}, {"reward_components": ["a"]})
+    with pytest.raises(RolloutError, match="the reward's part b is nan"):
+        read(CALL | FIRST, reward_components={"a": 1, "b": float("nan")})

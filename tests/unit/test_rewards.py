@@ -1,6 +1,7 @@
 import pytest
 from math_verify import ExprExtractionConfig, LatexExtractionConfig, math_metric
 
+import nemo_rl.rewards
 from nemo_rl.rewards import dapo_math_verify, hf_math_verify, math_answer
 
 REPLIES = [
@@ -68,3 +69,18 @@ def test_the_answer_is_found_in_the_usual_columns_and_its_absence_is_no_zero(rew
     assert [reward("Answer: 0", row) for row in rows] == [1, 1, 1]
     with pytest.raises(KeyError, match="output_key"):
         reward("Answer: 0", {"target": "0"})
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("<think>6 * 7\nis it</think>\n<answer> 42 </answer>", (1, 1, 1)),
+        ("<think>hm</think>\n<answer>4.5</answer>", (0, 1, 0)),
+        ("<think>hm</think>\n<answer>1</answer><answer>42</answer>", (1, 0, 1)),
+        ("<think>hm</think>\n<answer>7</answer> Done.", (0, 0, 1)),
+        ("42", (1, 0, 1)),
+    ],
+)
+def test_a_tagged_answer_is_scored_in_three_parts(text, wanted):
+    parts = nemo_rl.rewards.tagged_answer(text, {"answer": "6 * 7 = 42\n#### 42"})
+    assert parts == dict(zip(("correctness", "format", "integer"), wanted, strict=True))

@@ -240,3 +240,21 @@ def test_a_large_recipe_survives_conversion():
     keys = GYM | MEGATRON | SINGLE_CONTROLLER | {M: LAYOUT, "reward_penalties.penalize_empty_final_answer": True}
     Path("ours.yaml").write_text(convert(write(keys)))
     assert load_recipe("ours.yaml") == load(keys)
+
+
+def test_the_other_advantage_estimators_keep_their_keys(caplog):
+    estimator = {"name": "gdpo", "normalize_rewards": False, "minus_baseline": True, "reward_weights": [2, 1, 1]}
+    in_parts = {"data.default.env_name": "math_multi_reward", "data.default.processor": "math_gdpo_data_processor"}
+    config = load({"grpo.adv_estimator": estimator, **in_parts, "env.math_multi_reward.num_workers": 8})
+    assert (config.grpo.adv_estimator.name, config.grpo.adv_estimator.reward_weights) == ("gdpo", [2, 1, 1])
+    assert (config.grpo.normalize_rewards, config.env.reward) == (False, "nemo_rl.rewards:tagged_answer")
+    assert "env.math_multi_reward: is scored by" in caplog.text
+
+    kl = {"loss_fn.use_kl_in_reward": True, "loss_fn.reference_policy_kl_penalty": 0.1}
+    config = load({"grpo.adv_estimator": {"name": "reinforce_plus_plus", "minus_baseline": False}, **kl})
+    assert config.grpo.needs_whole_step and config.loss_fn.use_kl_in_reward
+    assert not config.grpo.adv_estimator.minus_baseline
+    assert "reinforce_plus_plus" in refusals(kl)["loss_fn.use_kl_in_reward"]
+    assert "gdpo" in refusals({"grpo.adv_estimator.name": "opd"})["grpo.adv_estimator.name"]
+    shaped = {"grpo.adv_estimator.name": "gdpo", "grpo.reward_shaping.enabled": True}
+    assert "gdpo never uses" in refusals(shaped)["grpo.reward_shaping.enabled"]

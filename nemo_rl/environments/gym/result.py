@@ -53,7 +53,6 @@ class _Result(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     reward: float
-    reward_components: dict[str, float | None] | None = None
     response: _Response
     mask_sample: bool | None = None
     instance_config: Any = None  # Gym 0.4.0's agents put `mask_sample` here.
@@ -69,9 +68,8 @@ def read_result(body: Any, agent: str, truncated: bool) -> Outcome:
         raise RolloutError(f"{agent}'s result is unusable: {field}: {problem['msg']}") from None
     extra = result.model_extra or {}
     instance = result.instance_config if isinstance(result.instance_config, dict) else {}
-    parts = {name: value for name, value in (result.reward_components or {}).items() if value is not None}
-    for name, value in parts.items():
-        require_finite(name, value)
+    parts = _read_parts(extra.get("reward_components"))
+    left_out = ["responses_create_params", *(["reward_components"] if parts else [])]
     # Otherwise the verifier combines them in a way of its own, and they are only logged.
     parts_add_up = math.isclose(sum(parts.values()), result.reward, rel_tol=1e-6, abs_tol=1e-6)
     return Outcome(
@@ -84,8 +82,18 @@ def read_result(body: Any, agent: str, truncated: bool) -> Outcome:
         items=tuple(item.as_output() for item in result.response.output),
         rewards=parts,
         summed={name: name for name in parts} if parts_add_up else {},
-        info={name: value for name, value in extra.items() if name != "responses_create_params"},
+        info={name: value for name, value in extra.items() if name not in left_out},
     )
+
+
+def _read_parts(components: Any) -> dict[str, float]:
+    """Reads `reward_components`, if it is a mapping of names to numbers. Anything else is only kept as information."""
+    if not (isinstance(components, dict) and all(isinstance(each, int | float | None) for each in components.values())):
+        return {}
+    parts = {name: value for name, value in components.items() if value is not None}
+    for name, value in parts.items():
+        require_finite(name, value)
+    return {name: float(value) for name, value in parts.items()}
 
 
 def _read_turns(items: list[_Item], agent: str) -> list[Turn]:

@@ -56,10 +56,11 @@ def _give_agent(agent: Function, folder: Path) -> Given:
 
 
 def _give_rewards(reward: Rewards, folder: Path) -> Given:
-    is_list = isinstance(reward, list | tuple)
+    listed: Sequence[Any] = reward if isinstance(reward, list | tuple) else [reward]
+    is_list = listed is reward
     functions = {}
     references = []
-    for index, each in enumerate(reward if isinstance(reward, list | tuple) else [reward]):
+    for index, each in enumerate(listed):
         if is_list and isinstance(each, str):
             references.append(each)
             continue

@@ -99,7 +99,7 @@ async def start_spawner(
     """Starts the spawner of the functions at `references`. Closing `stack` ends it, with all it has spawned."""
     scratch = scratch_folder()
     address = scratch / "spawner"
-    command = (sys.executable, "-P", script, *references, address)
+    command: list[str | Path] = [sys.executable, "-P", script, *references, address]
     child = await children.start(name, command, env, scratch=scratch, echo=True)
     stack.push_async_callback(child.stop)
     problem = await child.message(_LOAD_TIMEOUT_S, f"did not start within {_LOAD_TIMEOUT_S} s")

@@ -35,6 +35,8 @@ class Noise(SimpleResourcesServer):
             if len(WAITING) >= row["crowd"]:
                 ENOUGH.set()
             await ENOUGH.wait()
+        if action == "parts":
+            return Result(**dict(result), reward_components={"more": result.reward + 1, "less": -1})
         return Result(**dict(result), digits=3, instance_config={"mask_sample": action == "mask"})
 
 
