@@ -78,7 +78,7 @@ class Scheduler:
     ) -> None:
         """Once `stop` is set, nothing more is admitted or handed over."""
         self.sampler = sampler
-        self.stopwatch = Stopwatch()  # runs while `take` waits
+        self.stopwatch = Stopwatch()  # runs from `take` until the batch is complete
         self._play = play
         self._config = config
         self._stop = stop or asyncio.Event()
@@ -125,14 +125,22 @@ class Scheduler:
         """
         if not self._admitted:
             return None
-        with self.stopwatch.running():
-            while meanwhile and (groups := await unless(self._stop, self._admitted[0].next_finished())):
+        step = self._admitted[0]
+        timing = asyncio.create_task(self._time(step))
+        try:
+            while meanwhile and (groups := await unless(self._stop, step.next_finished())):
                 await meanwhile(groups)
             return await unless(self._stop, self._next_batch())
+        finally:
+            await cancel([timing])
 
     @property
     def _has_more_steps(self) -> bool:
         return self._last_admitted_step < self._config.max_num_steps and self.sampler.left > 0
+
+    async def _time(self, step: _Admitted) -> None:
+        with self.stopwatch.running():
+            await asyncio.wait([step.batch])
 
     async def _next_batch(self) -> Batch:
         batch = await self._admitted[0].batch
