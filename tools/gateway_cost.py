@@ -2,8 +2,8 @@
 
     python tools/gateway_cost.py MODEL [CHAT_TEMPLATE]
 
-Only the model's tokenizer is used: a scripted engine answers at once. The figures are the process's CPU time, with
-both ends of the socket, and each is the median of the last twenty calls.
+Only the model's tokenizer is used: a scripted engine answers at once. The figures are the CPU time of the gateway's
+thread, from the first byte of a request to the last of its reply. Each is the median of the last twenty calls.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 from dataclasses import dataclass
+from http.client import HTTPConnection
 
 import orjson
 
@@ -23,8 +24,6 @@ from nemo_rl.gateway.server import Gateway
 from nemo_rl.gateway.sessions import ROLLOUT_KEY
 from nemo_rl.models.files import ModelFiles
 from nemo_rl.types import Generation, GenerationRequest, Json, Prompt, Rollout
-
-type Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 WORDS = ["the", "of", "river", "stone", "seven", "green", "market", "open", "letter", "north"]
 TOOLS: list[Json] = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {}}}]
@@ -118,16 +117,17 @@ class ScriptedEngine:
         return Generation(self.reply, [-0.5] * len(self.reply))
 
 
-async def post(connection: Connection, route: str, key: str, body: bytes) -> tuple[Json, float]:
-    """Return the reply, and the milliseconds that it cost. A client library would add its own cost to them."""
-    reader, writer = connection
-    head = f"POST {route} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {key}\r\n"
-    request = f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
-    start = time.process_time()
-    writer.write(request)
-    headers = await reader.readuntil(b"\r\n\r\n")
-    answer = await reader.readexactly(int(headers.partition(b"Content-Length:")[2].split()[0]))
-    seconds = time.process_time() - start
+async def post(connection: HTTPConnection, route: str, key: str, body: bytes) -> tuple[Json, float]:
+    """Return the reply, and the milliseconds that it cost this thread. The client has another, as an agent would."""
+
+    def send() -> bytes:
+        connection.request("POST", route, body, {"Authorization": f"Bearer {key}"})
+        return connection.getresponse().read()
+
+    answering = asyncio.get_running_loop().run_in_executor(None, send)
+    start = time.thread_time()
+    answer = await answering
+    seconds = time.thread_time() - start
     return orjson.loads(answer), seconds * 1000
 
 
@@ -139,7 +139,7 @@ def parsing_milliseconds(body: bytes) -> float:
 
 async def measure(case: Case, chat: Chat, engine: ScriptedEngine, url: str, token: str) -> str:
     codec = chat.format.codec
-    connection = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
+    connection = HTTPConnection(url.removeprefix("http://"))
     client = case.client(words(case.first_words))
     costs = []
     readings = []
@@ -153,7 +153,7 @@ async def measure(case: Case, chat: Chat, engine: ScriptedEngine, url: str, toke
                 costs.append(cost)
                 readings.append(parsing_milliseconds(body))
             client.go_on(answer)
-    connection[1].close()
+    connection.close()
     return (
         f"{case.name}: {engine.prompt_length} tokens, {len(body) / 1e6:.2f} MB, {statistics.median(costs):.2f} ms; "
         f"parsing the JSON alone takes {statistics.median(readings):.2f} ms"

@@ -6,6 +6,7 @@ from typing import Self
 from nemo_rl.gateway.tokens import TokenCodec
 
 _OVERLAP = 32  # tokens
+_SHARED_IDS: dict[int, int] = {}  # at most a vocabulary
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,10 @@ class Piece:
     text: str
     ids: list[int]
     boundary: str | None = None  # the token that ends it, if no text after that can change its ids
+
+    def __post_init__(self) -> None:
+        # With one object for each id, a token takes 8 bytes and not 40, and a prompt is copied from the CPU's cache.
+        object.__setattr__(self, "ids", list(map(_SHARED_IDS.setdefault, self.ids, self.ids)))
 
 
 @dataclass(frozen=True, slots=True)

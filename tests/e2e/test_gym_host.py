@@ -23,7 +23,7 @@ from nemo_rl.shipped import ROOT
 from tests.rig.configs import make_children, make_config
 from tests.rig.hosts import CLI, StubServers, free_port, is_open, noise, rollout, trainer
 from tests.rig.launch import NOISE_GYM, Experiment
-from tests.rig.scripted import PLAIN
+from tests.rig.scripted import PLAIN, scripted_judge
 
 TOKEN = "made-up-host-token"
 BENCHMARK = ROOT / "tools/benchmark"
@@ -65,6 +65,19 @@ async def test_a_rollout_goes_through_the_host_which_ends_with_its_trainer(hoste
             outcome = await env.run(rollout())
         assert outcome.turns == served.engine.turns and (outcome.reward, outcome.agent) == (noise("ok"), "stub agent")
         await asyncio.wait_for(host.task, 5)
+
+
+async def test_the_hosts_gym_is_told_of_the_trainers_judge(hosted, monkeypatch):
+    told = []
+
+    async def start(config, model, children, stack):
+        told.append(model.judge_keys)
+        return await StubServers.start(config, model, children, stack)
+
+    monkeypatch.setattr("nemo_rl.environments.gym.supervisor.start_servers", start)
+    async with hosted() as host, trainer(host.config, judge=scripted_judge()[0]) as (env, served):
+        await env.start()
+    assert told == [{"base_url": f"{served.gateway.url}/judge/v1", "api_key": served.gateway.token, "model": "judge"}]
 
 
 async def test_the_host_takes_the_first_address_of_the_gateway_that_it_can_reach():
