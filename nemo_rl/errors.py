@@ -25,6 +25,8 @@ class ComponentError(Exception):
 class RolloutError(Exception):
     """One rollout failed. It is tried again, and never becomes a reward."""
 
+    reply: str | None = None  # the text that could not be scored
+
 
 class NoRewardError(RolloutError):
     """No reward function applies to a rollout's row. It has failed, and another attempt would not help."""

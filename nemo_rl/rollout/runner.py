@@ -98,15 +98,15 @@ class RolloutRunner:
                 error = f"policy.max_total_sequence_length leaves no room for a reply: {overflow}"
                 self._warn_once("no room", f"{_name(prompt)}, and any row like it, is left out. {error}.")
                 return Episode("filtered", error=error, left_out="no_room")
-            except NoRewardError as failure:
-                return Episode("failed", error=self._warn_of_failure(prompt, str(failure)))
             except RolloutError as failure:
-                error = self._warn_of_failure(prompt, str(failure))
+                failed = Episode("failed", error=self._warn_of_failure(prompt, str(failure)), text=failure.reply)
+                if isinstance(failure, NoRewardError):
+                    break
             except (ComponentError, InputError):
                 raise
             except Exception:  # If it is not the row's doing, the other rows fail too, and that ends the run.
-                error = self._warn_of_failure(prompt, traceback.format_exc())
-        return Episode("failed", error=error)
+                failed = Episode("failed", error=self._warn_of_failure(prompt, traceback.format_exc()))
+        return failed
 
     async def _finish_group(self, rollout: Rollout, samples: Sequence[Episode | Outcome]) -> tuple[Episode, ...]:
         """Score the waiting outcomes together. One that then fails alone is not retried: its siblings were ranked."""

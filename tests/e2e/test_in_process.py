@@ -180,3 +180,15 @@ def test_a_list_from_python_is_pickled_and_may_name_functions_too(tmp_path, tiny
     assert caplog.text.count("a part called nosie") == 1
     with pytest.raises(nemo_rl.InputError, match=r"reward: lambda: it is called as \(text, row\)"):
         nemo_rl.train(reward=[compute_score, lambda text: 1])
+
+
+@pytest.mark.slow
+def test_a_plain_function_can_wait_for_the_judge_that_the_driver_serves(tmp_path, tiny_model):
+    def compare(completions, judge, **others):
+        messages = [{"role": "user", "content": "Which is best?"}]
+        verdict = judge.chat.completions.create(model="judge", messages=messages, max_tokens=2)
+        return [verdict.usage.prompt_tokens + place for place in range(len(completions))]
+
+    result = from_python(tmp_path, tiny_model, compare, {"env.in_process": True, "judge.model_name": tiny_model})
+    assert [line["train/num_failed"] for line in result.metrics] == [0, 0]
+    assert result.metrics[-1]["train/reward"] > len("Which is best?")

@@ -126,7 +126,7 @@ async def test_each_function_of_a_list_is_a_part(start, tmp_path):
         ({"first": None, "second": None}, "no reward function applies to this row: first, second returned None"),
     ]:
         [episode] = await rewards.play(["hi"], row)
-        assert episode.status == "failed" and episode.error.startswith(error)
+        assert (episode.status, episode.text) == ("failed", "hi") and episode.error.startswith(error)
     assert rewards.notes == ["imported"]
 
 

@@ -47,7 +47,11 @@ class PythonEnvironment:
         except InvalidRequestError as error:
             raise RolloutError(str(error)) from None
         unscored = Outcome([completion.turn], 0.0, completion.truncated, text=completion.text)
-        return await rewards.score_reply(rollout, unscored)
+        try:
+            return await rewards.score_reply(rollout, unscored)
+        except RolloutError as error:
+            error.reply = completion.text
+            raise
 
     async def close(self) -> None:
         await self._stack.aclose()
