@@ -193,7 +193,9 @@ def test_a_real_run_ignores_a_folder_called_nemo_gym_keeps_secrets_and_survives_
         assert Path(head.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
 
         driver.gym_server("noise").kill()
-        driver.until(lambda: "is started again" in driver.output)
+        driver.until(lambda: "is started again" in driver.output and driver.gym_server("noise"))
+        driver.gym_server("noise").kill()  # while it starts
+        driver.until(lambda: driver.output.count("is started again") == 2)
         steps = len(run.metrics)
         driver.until(lambda: len(run.metrics) > steps + 2)
         driver.process.terminate()

@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 from collections import Counter, deque
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,8 +41,8 @@ SETTINGS = {
     "checkpointing.save_period": 1,
     "checkpointing.keep_top_k": 2,
 }
-# A new start costs ten times what a new engine does, and twenty times what a new Gym server does.
-VICTIMS = ["driver", "rank", "engine", "gym", "gym", "engine", "gym", "gym", "engine", "gym"]
+# A new start costs eight times what a new engine does, and twenty times what a new Gym server does.
+VICTIMS = ["driver", "rank", *["engine", "gym", "gym"] * 4]
 MOMENTS = ["save", "step", "recovery"]  # The last is while the run still starts, restarts or ends after a kill.
 GYM_SERVERS = ["noise", "simple_agent", "vllm_model"]
 
@@ -84,7 +83,7 @@ class Soak:
                 self._fault(str(error) or "a process has outlived the run")
             self._check_checkpoints()
         if is_over:
-            self._check_account()
+            self.check_account()
         return self.faults
 
     def _live(self, driver):
@@ -142,8 +141,10 @@ class Soak:
             time.sleep(self._draw.uniform(0, 1))
         elif kill.moment == "save":
             self._wait_for_save(driver)
-        with suppress(psutil.NoSuchProcess):
+        try:
             process.kill()
+        except psutil.NoSuchProcess:  # The kill before had not taken effect when it was found.
+            return self._strike(driver, kill)
         self._planned.popleft()
         self.done.append(kill)
         self._say(
@@ -182,7 +183,7 @@ class Soak:
             except Exception as error:
                 self._fault(f"{folder} is not sound: {error!r}")
 
-    def _check_account(self):
+    def check_account(self):
         """The last checkpoint says which groups were drawn. The rollouts say which were trained, and on which rows."""
         progress = json.loads((self.run.saves / f"step_{self._saved_step}/state.json").read_text())["progress"]
         steps = list(range(1, self._saved_step + 1))

@@ -133,7 +133,11 @@ class GymServers:
             raise server.child.failure(f"died {server.restarts} times running")
         log.warning("%s died, and is started again.", server.child.name)
         server.child = await self._launcher.start(server.spec)
-        await self._launcher.wait_until_up(server)
+        try:
+            await self._launcher.wait_until_up(server)
+        except ComponentError:
+            if server.child.alive:  # If it has died again, the next repair counts that as it does any death.
+                raise
 
 
 async def start_servers(
