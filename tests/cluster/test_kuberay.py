@@ -63,7 +63,7 @@ class Pods:
             self._started.append(subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log))
 
     def shell(self, node, script, **env):
-        assert all(each.poll() is None for each in self._started), [log.read_text() for log in self.root.glob("*.log")]
+        assert all(each.poll() is None for each in self._started), "a pod has ended"
         command = self._network.on(node, ["bash", "-ce", "--", script])
         return subprocess.run(command, env=self._image | env, capture_output=True, text=True, timeout=600)
 
@@ -90,6 +90,8 @@ def pods():
             yield pods
         finally:
             pods.close()
+            for log in [*pods.root.glob("*.log"), *pods.root.glob("ray/session_latest/logs/raylet*.err")]:
+                print(f"--- {log}\n{log.read_text(errors='replace')[-3000:]}")  # shown if the test has failed
 
 
 def test_the_manifests_cluster_passes_the_probes_and_trains_the_submitted_job(pods, tiny_model, tmp_path):
