@@ -16,9 +16,10 @@ _FEWEST_TOKENS_IN_SYNC = 4096  # Sync would rather take turns than train on tiny
 _TRAINER_CONTEXT = 1.25 * GIB  # CUDA's, with its libraries' kernels
 _COLLECTIVES = 2 * GIB  # an allowance for NCCL's buffers, in a process that is one of several ranks
 _HEAD_CHUNK = 1 * GIB  # its logits and their gradient
-_OPTIMIZER_PIECES = 0.625 * GIB  # of an offloaded optimizer, on their way through the GPU
+_OPTIMIZER_PIECES = 1.5 * GIB  # of an offloaded optimizer on their way, in memory that each stream keeps to itself
 _BUCKET_ELEMENTS = 2 * 2**28  # both of them, as in weights/transport.py
 _ENGINE_CONTEXT = 1.5 * GIB  # CUDA's, and the graphs
+_ENGINE_SLACK = 0.06  # of the weights: a larger model has larger graphs, and leaves larger gaps
 _PREFILL_TOKENS = 16384  # in one pass of an engine
 _SAMPLING_BYTES = 16  # for each logit
 _CONVOLUTION_STATE = 8  # an allowance, for each channel of a recurrent layer, for its last few inputs
@@ -143,7 +144,7 @@ def engine_memory(config: Config, census: Census, places: int) -> EngineMemory:
     return EngineMemory(
         weights=int(weights),
         asleep=int(_ENGINE_CONTEXT + _COLLECTIVES * (vllm.gpus > 1) + received),
-        working=int(_PREFILL_TOKENS * prefill * width + logits * _SAMPLING_BYTES),
+        working=int(_PREFILL_TOKENS * prefill * width + logits * _SAMPLING_BYTES + weights * _ENGINE_SLACK),
         least_cache=max(2 * ((context + 16) * per_token + per_sequence), GIB // 4),
         wanted_cache=math.floor(grpo.in_flight * (rollout_tokens * per_token + per_sequence) / places),
         per_sequence=per_sequence,
@@ -168,7 +169,8 @@ def _megatron_state(policy: PolicyConfig, census: Census, has_reference: bool, r
     optimizer_width = 4 * (len(policy.optimizer.state_names) + (width < 4))  # In float32 a weight is its own master.
     # One tensor's gradient at a time is made in the weights' precision, and then added to the float32 one.
     layer_experts = max(layer.weights.experts for layer in census.layers) * 2 / 3
-    largest = max(census.model.vocab_size * census.model.hidden_size / tp_size, layer_experts / expert_ranks)
+    head = census.model.vocab_size * census.model.hidden_size / tp_size
+    passing = 2 * max(head, layer_experts / expert_ranks) + 1.5 * head  # Each of the head's chunks leaves a gap too.
 
     def state_of(stage: Part) -> _State:
         held = stage.weights.share(tp_size, expert_ranks)
@@ -179,7 +181,7 @@ def _megatron_state(policy: PolicyConfig, census: Census, has_reference: bool, r
             # With an adapter, the reference is the same model without it.
             weights=(held + trained * (lora.enabled or has_reference)) * width,
             optimizer=optimized * optimizer_width,
-            gradients=trained * 4 + (0 if lora.enabled else 2 * largest * width),
+            gradients=trained * 4 + (0 if lora.enabled else passing * width),
         )
 
     ends = [math.ceil(census.model.num_layers * stage / pp_size) for stage in range(pp_size + 1)]

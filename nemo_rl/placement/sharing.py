@@ -7,6 +7,7 @@ from nemo_rl.placement.memory import FEWEST_TOKENS, EngineMemory, TrainerMemory
 
 _MOST_TOKENS = 65536  # in a micro-batch
 _USABLE_SHARE = 0.95
+_USABLE_SHARE_IF_SHORT = 0.98
 
 
 class Sharing(Enum):
@@ -66,7 +67,7 @@ class GpuMemory:
     def cache_bytes(self) -> int:
         if self._asked_cache:
             return self._asked_cache
-        room = self._usable - self.engine_bytes(cache=0) - self._beside_engines
+        room = self._to_fill - self.engine_bytes(cache=0) - self._beside_engines
         if self.sharing is Sharing.TOGETHER:  # Beyond a fair cache, a third is left for larger micro-batches.
             room -= self.trainer.peak(self.trainer.fewest_tokens) - self.trainer.at_rest
             room = min(max(room * 2 // 3, self.replicas * self._fair_cache), room)
@@ -74,7 +75,7 @@ class GpuMemory:
 
     def micro_batch_tokens(self, cache: int) -> int:
         trainer = self.trainer
-        room = self._usable - trainer.at_rest - trainer.gradients - self.beside_trainer(cache)
+        room = self._to_fill - trainer.at_rest - trainer.gradients - self.beside_trainer(cache)
         tokens = min(room // trainer.per_token, trainer.useful_tokens)
         return min(max(tokens, min(FEWEST_TOKENS, trainer.longest_tokens), 1), _MOST_TOKENS)
 
@@ -93,6 +94,10 @@ class GpuMemory:
     def _beside_engines(self) -> int:
         trainer = {Sharing.APART: 0, Sharing.TURNS: self.trainer.fixed}.get(self.sharing, self.trainer.at_rest)
         return trainer + self.judge_bytes
+
+    @property
+    def _to_fill(self) -> int:
+        return self._usable if self.is_roomy else int(self.budget * _USABLE_SHARE_IF_SHORT)
 
     @property
     def _usable(self) -> int:

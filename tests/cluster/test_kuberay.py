@@ -25,6 +25,7 @@ DASHBOARD = f"http://{HEAD}:8265"
 DEFAULTS = {"block": None, "dashboard-agent-listen-port": 52365, "metrics-export-port": 8080}
 RAYLET_PROBE = "wget --tries 1 -T 2 -q -O- http://localhost:52365/api/local_raylet_healthz | grep success"
 GCS_PROBE = "wget --tries 1 -T 10 -q -O- http://localhost:8265/api/gcs_healthz | grep success"
+RESTARTING = '"$@" || "$@" || "$@"'  # as the kubelet does. Ray gives its agents 15 s, which a busy machine exceeds.
 
 
 class Pods:
@@ -58,7 +59,7 @@ class Pods:
         )
         flags = [f"--{name}" if value is None else f"--{name}={value}" for name, value in parameters.items()]
         with (self.root / f"{node}.log").open("w") as log:
-            command = self._network.on(node, ["ray", "start", *flags])
+            command = self._network.on(node, ["bash", "-c", RESTARTING, "pod", "ray", "start", *flags])
             folder = self.moved(container["workingDir"])
             self._started.append(subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log))
 

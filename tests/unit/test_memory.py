@@ -54,7 +54,7 @@ def test_a_rank_holds_its_share_of_the_experts_and_of_the_rest(hybrid, layout, d
     held = (PARAMETERS - IN_EXPERTS) * dense_share + IN_EXPERTS * expert_share
     memory = trainer(hybrid, layout)
     assert memory.state == pytest.approx(2 * held + 12 * PARAMETERS / 16, rel=0.005)
-    assert 4 * held < memory.gradients < 4 * held + 5 * GIB
+    assert 4 * held < memory.gradients < 4 * held + 6 * GIB
     assert trainer(hybrid, layout, has_reference=True).at_rest - memory.at_rest == pytest.approx(2 * held, rel=0.005)
 
 
@@ -109,7 +109,7 @@ def test_a_hybrids_cache_has_keys_for_its_attention_layers_and_a_state_for_its_m
 def test_an_engine_runs_no_more_sequences_than_its_cache_has_states_for(hybrid):
     layout = {"tp": 2, "ep": 8, "pp": 2, "grpo.num_prompts_per_step": 4096}
     spec, _ = plan_for(hybrid, layout, nodes=4).replicas[0]
-    assert 100 < spec.max_sequences < spec.kv_bytes / (23 * 64 * 64 * 128 * 4) < 1024
+    assert 64 < spec.max_sequences < spec.kv_bytes / (23 * 64 * 64 * 128 * 4) < 1024
 
 
 def test_an_engines_stages_and_tensor_ranks_divide_its_weights(hybrid):

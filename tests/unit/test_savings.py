@@ -46,6 +46,29 @@ def plan(model, settings=None, gpus=1, host_gib=128, **more):
     return make_plan(config_with(SHORT | (settings or {})), model, [Node(16, cards, memory=host_gib * GIB)], **more)
 
 
+MOE = {"num_hidden_layers": 4, "vocab_size": 49152, "hidden_size": 2048, "num_attention_heads": 32, "head_dim": 128}
+MOE |= {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "replicas", "tokens", "cache", "gpu_gib", "host_gib"),
+    [
+        ("qwen2", QWEN_1_5B, 1, 16527, 5637144576, 66.75, 5.65),
+        ("qwen2", QWEN_7B, 1, 4096, 5473079296, 75.62, 92.96),
+        ("qwen3_moe", MOE, 2, 10981, 805306368, 71.21, 7.72),
+    ],
+    ids=["1.5b", "7b", "moe"],
+)
+def test_the_estimate_is_a_little_above_each_measured_peak(
+    tmp_path, family, shape, replicas, tokens, cache, gpu_gib, host_gib
+):
+    """The runs are those of tools/benchmark/memory.py on an H100, with the sizes that they had."""
+    settings = {"policy.generation.num_replicas": replicas, "checkpointing.enabled": False}
+    choice = plan(described(tmp_path, family, **shape), settings).choice
+    assert 1.03 < choice.memory.peak(tokens, cache) / GIB / gpu_gib < 1.15
+    assert host_gib < choice.host_bytes / GIB < host_gib + 12
+
+
 def savings(made):
     policy = made.ranks[0][0].config.policy
     return policy.recomputes, policy.optimizer_cpu_offload

@@ -28,5 +28,5 @@ def test_one_node_trains_the_other_generates_and_both_fit():
     plan = make_plan(load_config("qwen3_8b_two_nodes"), qwen3_8b(), [node, node])
     assert [place.node for _, place in (*plan.ranks, *plan.replicas)] == [0] * 8 + [1] * 8
     assert (qwen3_8b().num_parameters, plan.dp_size, plan.micro_batch_tokens) == (8_190_735_360, 4, 7084)
-    assert plan.trainer_bytes / GIB == pytest.approx(7.6 + 15.3 + 11.4 + 24.0 + 2.2 + 4.4, abs=0.1)
-    assert plan.engine_bytes / GIB == pytest.approx(15.3 + 31.5 + 1.9 + 2.7, abs=0.1)
+    assert plan.trainer_bytes / GIB == pytest.approx(7.6 + 15.3 + 11.4 + 24.0 + 3.0 + 4.4, abs=0.1)
+    assert plan.engine_bytes / GIB == pytest.approx(15.3 + 31.5 + 2.8 + 2.7, abs=0.1)
