@@ -5,6 +5,9 @@ import random
 from itertools import combinations
 from pathlib import Path
 
+KINDS = """animal bird city colour country dance drink fish flower fruit game insect instrument language metal month
+mountain ocean planet river shape spice sport tool tree vegetable vehicle weekday season profession dessert gemstone"""
+
 
 def largest(numbers: tuple[int, ...]) -> dict[str, object]:
     """For Gym's `mcqa` server, which takes the reply's last number as its choice; `answer` is for `env=python`."""
@@ -51,6 +54,8 @@ def main() -> None:
     write("running_max_validation", [running_max(triple) for triple in distinct[:64]])
     write("running_max_train", [running_max(triple) for triple in distinct[128:384]])
     write("counter_train", [counter(*triple) for triple in distinct[128:256]])
+
+    write("things", [{"prompt": f"Name one {kind}."} for kind in KINDS.split()])  # No single answer is right.
 
     digits = draw.sample(list(combinations(range(10), 3)), 120)
     shuffled = [tuple(draw.sample(triple, 3)) for triple in digits]
