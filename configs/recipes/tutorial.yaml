@@ -9,22 +9,22 @@ data:
       - name: digits
         data_path: ${shipped:examples/data/largest_digit_train.jsonl}
         weight: 3
-        reward:
-          - ${shipped:examples/tutorial/rewards.py}:correct
-          - ${shipped:examples/tutorial/rewards.py}:brief
       - name: things
         data_path: ${shipped:examples/data/things.jsonl}
         weight: 1
         split_validation_size: 0.25
-        reward:
+        reward:  # in place of env.reward
           - ${shipped:examples/tutorial/rewards.py}:judged
           - ${shipped:examples/tutorial/rewards.py}:brief
   validation:
     data_path:
-      - name: digits  # so it is scored as the training dataset of that name
+      - name: digits
         data_path: ${shipped:examples/data/largest_digit_validation.jsonl}
 
 env:
+  reward:
+    - ${shipped:examples/tutorial/rewards.py}:correct
+    - ${shipped:examples/tutorial/rewards.py}:brief
   reward_weights:
     brief: 0.25
 

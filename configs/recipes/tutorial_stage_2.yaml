@@ -9,11 +9,6 @@ data:
       - name: tens
         data_path: ${shipped:examples/data/largest_train.jsonl}
         split_validation_size: 0.05
-        reward:
-          - ${shipped:examples/tutorial/rewards.py}:correct
-          - ${shipped:examples/tutorial/rewards.py}:brief
-  validation:
-    data_path: null
 
 judge:
   model_name: null

@@ -1,6 +1,9 @@
 """Validation and the early stop, in whole runs of a tiny model."""
 
+import importlib.util
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 import torch
@@ -14,6 +17,17 @@ from tests.rig.runs import reported
 pytestmark = pytest.mark.slow
 
 ASYNC = {"grpo.async_grpo.enabled": True, "loss_fn.use_importance_sampling_correction": True}
+UNRULY = """
+import numpy as np
+
+def score(text, row):
+    key = "hunter2-hunter2"
+    loop = {}
+    loop["itself"] = loop
+    odd = {"set": {1}, "bytes": b"\\xff", "object": object(), 3: float("nan"), "loop": loop, "big": [10**30]}
+    huge = {"log": "x" * 10**7, "array": np.zeros(10**6), "keys": [pad * "." + f" {key}" * 10**4 for pad in range(8)]}
+    return {"reward": len(text), "half": np.float32(0.5), "\\ud83d": 1, "why": f"{key} was refused", **odd, **huge}
+"""
 
 
 def validated(folder, model, settings):
@@ -67,3 +81,23 @@ async def test_a_model_that_is_good_enough_is_not_trained_and_a_misspelt_metric_
     await run.run({"grpo.stop_at_validation_metric": "acuracy"})
     assert [line["step"] for line in run.metrics] == [0, 1]
     assert "there is no validation/acuracy, so the run goes on. There are accuracy" in caplog.text
+
+
+def test_whatever_a_verifier_returns_is_written_without_secrets_and_reaches_mlflow(tmp_path, tiny_model):
+    if not importlib.util.find_spec("mlflow"):
+        pytest.skip("the extra mlflow is not installed")
+    (tmp_path / "unruly.py").write_text(UNRULY)
+    settings = {"env.reward": f"{tmp_path}/unruly.py:score", "logger.mlflow_enabled": True, "grpo.val_at_end": True}
+    run = validated(tmp_path, tiny_model, settings)
+    with run.start(env={"MY_API_KEY": "hunter2-hunter2", "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}) as driver:
+        assert driver.wait() == 0
+    assert "MLflow did not" not in driver.output and driver.output.count("The model is in") == 1
+    for name in ("rollouts", "validation"):
+        written = (run.logs / name / "step_3.jsonl").read_text()
+        record = json.loads(written.splitlines()[0])
+        assert (record["status"] != "failed", record["info"]["why"]) == (True, "*** was refused")
+        assert "hunter" not in written and len(json.dumps(record)) < 100_000
+    assert reported(run.logs)["damaged_lines"] == []
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as database:
+        steps = database.execute("select step from metrics where key = 'train/rewards/half' order by step").fetchall()
+    assert steps == [(1,), (2,), (3,)]
