@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import orjson
 import yaml
@@ -86,8 +85,8 @@ class RunFolder:
         records = (rollout_record(group, episode, self._redact) for group in groups for episode in group.episodes)
         _replace(self.path / name, map(_as_line, records))
 
-    def _writable(self, value: Any) -> Any:
-        return writable(value, self._redact)
+    def _writable(self, error: str) -> str:
+        return writable(error, self._redact)
 
 
 def _forget_after(folder: Path, last_step: int) -> None:

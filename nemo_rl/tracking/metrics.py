@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from nemo_rl.tracking.records import escape_surrogates
 from nemo_rl.types import Episode, Group, Status
 
 type Metrics = dict[str, float]
@@ -82,7 +83,7 @@ def _part_means(episodes: Sequence[Episode]) -> Metrics:
     values = defaultdict(list)
     for episode in episodes:
         for part, value in episode.rewards.items():
-            values[f"rewards/{part}"].append(value)
+            values[f"rewards/{escape_surrogates(part)}"].append(value)
     return _means(**values)
 
 

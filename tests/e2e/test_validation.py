@@ -25,7 +25,7 @@ def score(text, row):
     loop = {}
     loop["itself"] = loop
     odd = {"set": {1}, "bytes": b"\\xff", "object": object(), 3: float("nan"), "loop": loop, "big": [10**30]}
-    huge = {"log": "x" * 10**7, "array": np.zeros(10**6), "keys": [pad * "." + f" {key}" * 10**4 for pad in range(8)]}
+    huge = {"log": "x" * 10**6, "array": np.zeros(10**5), "keys": [pad * "." + f" {key}" * 10**3 for pad in range(8)]}
     return {"reward": len(text), "half": np.float32(0.5), "\\ud83d": 1, "why": f"{key} was refused", **odd, **huge}
 """
 

@@ -171,14 +171,17 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def as_plain(value: Any) -> Any:
+def as_plain(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Converts what a function returned to what JSON can hold. The driver decides whether that is a reward."""
     if value is None or isinstance(value, str | int | float):
         return value
+    if id(value) in within:  # It contains itself.
+        return "..."
+    within = (*within, id(value))
     if isinstance(value, Mapping):
-        return {str(name): as_plain(entry) for name, entry in value.items()}
+        return {str(name): as_plain(entry, within) for name, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [as_plain(entry) for entry in value]
+        return [as_plain(entry, within) for entry in value]
     if hasattr(value, "__float__"):
         with suppress(TypeError, ValueError, RuntimeError):  # An array may hold several numbers.
             return float(value)
