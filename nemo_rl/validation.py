@@ -29,8 +29,8 @@ def has_reached_target(config: GrpoConfig, metrics: Mapping[str, float]) -> bool
 
 def warn_of_unplayed_datasets(config: GrpoConfig, prompts: Prompts) -> None:
     """Warn if `max_val_samples`, which takes the first rows, never gets to the last dataset."""
-    last = prompts[len(prompts) - 1].dataset
-    last_played = prompts[min(config.max_val_samples or len(prompts), len(prompts)) - 1].dataset
+    last = prompts.dataset_of(len(prompts) - 1)
+    last_played = prompts.dataset_of(min(config.max_val_samples or len(prompts), len(prompts)) - 1)
     if last != last_played:
         log.warning("grpo.max_val_samples: the first rows end in %s, so later datasets are not scored.", last_played)
 

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from nemo_rl.commands.evaluate import summarise
+from nemo_rl.config.compose import load_config
+from nemo_rl.data.prompts import load_prompts
 from nemo_rl.tracking.metrics import train_metrics
 from nemo_rl.tracking.scores import Scoring
 from nemo_rl.types import Group
-from nemo_rl.validation import has_reached_target
+from nemo_rl.validation import has_reached_target, warn_of_unplayed_datasets
 from tests.rig.configs import make_config
 from tests.rig.runs import FAILED, episode
 
@@ -91,3 +93,10 @@ def test_the_target_is_reached_at_its_threshold(name):
     reached = [has_reached_target(grpo, {"validation/sums/pass@2": value}) for value in (-0.1, 0, 0.1)]
     assert reached == [False, True, True]
     assert not has_reached_target(grpo, {"validation/accuracy": 1})
+
+
+@pytest.mark.parametrize(("rows", "warns"), [(8, True), (9, False), (1000, False), ("null", False)])
+def test_a_limit_on_the_rows_that_leaves_a_dataset_out_draws_a_warning(caplog, rows, warns):
+    config = load_config("tutorial", [f"grpo.max_val_samples={rows}"])
+    warn_of_unplayed_datasets(config.grpo, load_prompts(config.data, config.env)[1])
+    assert ("the first rows end in things" in caplog.text) == warns
