@@ -34,6 +34,7 @@ GIB_OF_A_RUN = 68
 SETTINGS = {
     "cluster.gpus_per_node": 1,
     "cluster.gpu_memory_gib": GIB_OF_A_RUN,
+    "cluster.host_memory_gib": 60,  # Two runs may share the host.
     "checkpointing.enabled": False,
     "grpo.max_num_steps": 5,
     "grpo.num_prompts_per_step": 4,
