@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from nemo_rl.checkpoint.saver import Saver
 from nemo_rl.checkpoint.store import Progress
 from nemo_rl.concurrency import in_thread
@@ -81,8 +83,11 @@ class Observer:
     stop: asyncio.Event
 
     async def show(self, step: int, metrics: Mapping[str, float]) -> None:
+        if not self.callback:
+            return
         # On a thread, since async rollouts go on meanwhile, and the gateway must answer them.
-        if self.callback and await in_thread(self.callback, {"step": step, **metrics}):
+        answer = await in_thread(self.callback, {"step": step, **metrics})
+        if answer is True or answer is np.True_:  # Not what is merely true, such as the count that `write` returns.
             log.info("Stopping at step %d, as the callback asks.", step)
             self.stop.set()
 

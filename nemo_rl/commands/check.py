@@ -7,6 +7,9 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from statistics import median
 
+from nemo_rl.checkpoint.identity import fixed_settings
+from nemo_rl.checkpoint.origin import find_origin
+from nemo_rl.checkpoint.store import Checkpoints
 from nemo_rl.commands.architecture import check_architecture
 from nemo_rl.commands.finding import Finding
 from nemo_rl.commands.golds import GoldCount, count_unrewarded_golds, function_for_golds, is_shipped
@@ -63,6 +66,8 @@ class _Check(Job):
         data = {"training": train, "validation": validation} if validation else {"training": train}
         model = await in_thread(lambda: load_model_info(config.policy, needs_weights=False))
         self._say("model", _describe_model(model.files.info, config.policy))
+        if config.checkpointing.resume_from:
+            self._say("resume_from", _describe_origin(config, train))
         judge = await in_thread(lambda: load_judge_info(config, needs_weights=False))
         if config.judge.model_name:
             self._say("judge", _describe_judge(judge, config.judge))
@@ -124,6 +129,17 @@ def _parts_of(name: str, prompts: Prompts) -> list[_Part]:
         datasets = ", ".join(filter(None, map(rows.dataset_of, rows.first_rows)))
         parts.append(_Part(f"{name} ({datasets})" if datasets and len(by_environment) > 1 else name, env, rows))
     return parts
+
+
+def _describe_origin(config: Config, train: Prompts) -> Finding:
+    try:
+        resumed = Checkpoints(config.checkpointing).resumed
+        find_origin(config, resumed, fixed_settings(config, train.fingerprint))
+    except InputError as error:
+        return Finding(str(error), "PROBLEM")
+    if resumed:
+        return Finding(f"the run has begun, and goes on from its own {resumed.path}")
+    return Finding(f"the run starts from {config.checkpointing.resume_from}")
 
 
 def _describe_mix(prompts: Prompts) -> Finding:

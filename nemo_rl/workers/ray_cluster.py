@@ -39,6 +39,7 @@ _WORKER_ENV = {
 }
 _SET_BY_THE_NODE = ("RAY_", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "TMPDIR")  # prefixes of variables
 _GENERATE = EngineWorker.generate.__name__
+_IMPORTS = (WorkerHost.import_rank.__name__, WorkerHost.import_engine.__name__)
 _STARTS = (WorkerHost.start_rank.__name__, WorkerHost.start_engine.__name__)
 
 
@@ -58,7 +59,12 @@ class _Actor:
         self._requests = MailboxServer[GenerationRequest, Generation](partial(self._host.call, _GENERATE))
 
     async def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name in _IMPORTS:
+            gc.disable()  # Collecting takes a tenth of an import's time, and finds next to nothing.
         result = await self._host.call(name, *args, **kwargs)
+        if name in _IMPORTS:
+            gc.freeze()
+            gc.enable()
         if name in _STARTS:
             gc.collect()
             gc.freeze()  # Each full collection would walk all that was imported, for a third of a second.

@@ -68,13 +68,16 @@ def test_check_tries_each_dataset_on_its_own_environment(tmp_path, tiny_model, c
     agent = {"rows": [{"ask": "Hi"}], "agent": tmp_path / "own.py:play"}
     broken = {"rows": prompts(1, do="raise"), "reward": f"{REWARDS}:noise"}
     mix = listed(tmp_path, big={"rows": prompts(6), "weight": 2}, asks=agent, broken=broken)
-    config = Experiment(tmp_path, tiny_model, {"data.train.data_path": mix}).config()
+    config = Experiment(
+        tmp_path, tiny_model, {"data.train.data_path": mix, "checkpointing.resume_from": tmp_path}
+    ).config()
     assert check(config, Redactor(config)) == 2
     output = capsys.readouterr().out
     assert "an epoch has 11 groups: big 55% (1.0 passes), asks 27% (3.0 passes), broken 18% (2.0 passes)" in output
     assert "training (asks) data: 1 rows, whose messages the agent writes" in output
     assert "row 6 (asks): the reply" in output
-    assert [line for line in output.splitlines() if "PROBLEM" in line and "row 7 (broken)" not in line] == []
+    assert "PROBLEM resume_from: checkpointing.resume_from: " in output
+    assert "PROBLEM environment: row 7 (broken)" in output
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ def test_a_callback_sees_each_step_and_stops_a_run_on_rows_in_memory_which_then_
 
     def stop_at_1(metrics):
         seen.append(metrics)
-        return metrics["step"] == 1
+        return metrics["step"] == 1 or "anything but True"
 
     def fail_at_2(metrics):
         raise KeyError(metrics["step"])
