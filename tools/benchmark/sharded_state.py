@@ -12,6 +12,7 @@ import importlib.util
 import json
 import math
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -25,6 +26,7 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
 from nemo_rl.config.schema import Config
@@ -72,7 +74,11 @@ def write_model(shape: str, tokenizer: str, folder: Path) -> None:
         num_key_value_heads=2,
         tie_word_embeddings=True,
     )
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = AutoModelForCausalLM.from_config(config).named_parameters()
+    config.save_pretrained(folder)
+    weights = {name: torch.full(each.shape, 0.01, dtype=torch.bfloat16) for name, each in tensors}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
 
 
@@ -110,6 +116,7 @@ def measuring(what: str, results: list[Measured]) -> Iterator[Measured]:
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     started = time.perf_counter()
+    cpu_before = time.process_time()
     yield result
     result.rise = max(result.rise, process.memory_info().rss - before)
     dist.barrier()
@@ -117,15 +124,17 @@ def measuring(what: str, results: list[Measured]) -> Iterator[Measured]:
     done.set()
     watcher.join()
     results.append(result)
+    if dist.get_rank() == 0:
+        print(
+            f"{what}: {result.seconds:.2f} s, {time.process_time() - cpu_before:.2f} s of rank 0's CPU", file=sys.stderr
+        )
 
 
 def make_moments(optimizers: list[torch.optim.Optimizer]) -> None:
-    """Step on made-up gradients, one at a time, which takes far less memory than a backward pass."""
+    """Give Adam the state that it has after an update."""
     for optimizer in optimizers:
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-            parameter.grad = torch.full_like(parameter, 1e-3)
-            optimizer.step()
-            parameter.grad = None
+            optimizer.state[parameter] = {name: torch.full_like(parameter, 1e-3) for name in ("exp_avg", "exp_avg_sq")}
 
 
 def size_of(tensors: list[Any]) -> int:
@@ -208,9 +217,10 @@ def main() -> int:
         folder = Path(name)
         for shape in ("warm-up", arguments.shape):
             write_model(shape, arguments.tokenizer, folder / shape)
+        make_spec(arguments, folder / arguments.shape, 0)  # The ranks inherit its imports.
         release_memory()
-        os.sync()
-        torch.multiprocessing.spawn(run_rank, (arguments, folder), arguments.ranks)
+        method = "spawn" if arguments.device == "cuda" else "fork"
+        torch.multiprocessing.start_processes(run_rank, (arguments, folder), arguments.ranks, start_method=method)
         by_rank = [[Measured(**each) for each in json.loads(path.read_text())] for path in folder.glob("rank_*.json")]
     worst = [
         replace(max(ranks, key=lambda each: each.rise - each.own_shard), seconds=max(each.seconds for each in ranks))
