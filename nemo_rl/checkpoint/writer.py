@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from nemo_rl.checkpoint.pieces import CHUNK_ELEMENTS
 from nemo_rl.checkpoint.receipts import Receipt
 from nemo_rl.concurrency import Thread
 
-_SLAB_BYTES = 2**28
+_SLAB_BYTES = 2**30
 _ALIGNMENT = 64
 _SAMPLE_BYTES = 64
 
@@ -41,23 +41,49 @@ class Write:
         return Write(file, 0, len(content), torch.frombuffer(bytearray(content), dtype=torch.uint8)[None], torch.uint8)
 
 
-def write_in_background(writes: Iterable[Write]) -> Future[list[Receipt]]:
-    """Copy the numbers to host memory, and return. Each copy is freed once it is written."""
-    snapshot = deque(_copied_to_host(writes))
-    files = _OpenFiles()
-    with ExitStack() as on_failure:
-        on_failure.callback(files.close)
-        for write in snapshot:  # Opened later, a path might be that of the next run's save.
-            files.open(write.file)
-        on_failure.pop_all()
-    thread = Thread()
-    written = thread.submit(files.write_and_close, (snapshot.popleft() for _ in range(len(snapshot))))
-    thread.close()
-    return written
+class CheckpointWriter:
+    """Writes one rank's part of one checkpoint after another."""
+
+    def __init__(self, in_background: bool) -> None:
+        self.written: Future[list[Receipt]] | None = None  # of the latest checkpoint
+        self._in_background = in_background
+        self._snapshot = _Snapshot()
+        self._copied: Future[list[Write]] | None = None
+
+    def begin(self, writes: Iterator[Write]) -> None:
+        """Return once the model may run again. Its tensors may change only after `wait_for_snapshot`."""
+        if self.written:  # It is still under way if another rank's has failed.
+            wait([self.written])
+        self.written = self._write_in_background(writes) if self._in_background else _write_now(writes)
+
+    def wait_for_snapshot(self) -> None:
+        if self._copied:
+            wait([self._copied])
+
+    def _write_in_background(self, writes: Iterator[Write]) -> Future[list[Receipt]]:
+        """Copy what is on a GPU now, since its memory may be given up. What is on the host is copied by the thread."""
+        self._snapshot.clear()
+        copies = []
+        on_host = []
+        for write in writes:
+            if write.values.is_cpu:
+                on_host.append(write)
+            else:
+                copies.append(self._snapshot.copy(write))
+        files = _OpenFiles()
+        with ExitStack() as on_failure:
+            on_failure.callback(files.close)
+            for write in copies + on_host:  # Opened later, a path might be that of the next run's save.
+                files.open(write.file)
+            on_failure.pop_all()
+        thread = Thread()
+        copied = self._copied = thread.submit(lambda: [self._snapshot.copy(write) for write in on_host])
+        written = thread.submit(lambda: files.write_and_close(copies + copied.result()))
+        thread.close()
+        return written
 
 
-def write_now(writes: Iterator[Write]) -> Future[list[Receipt]]:
-    """Write with no snapshot. The result is done already."""
+def _write_now(writes: Iterator[Write]) -> Future[list[Receipt]]:
     written: Future[list[Receipt]] = Future()
     try:
         written.set_result(_OpenFiles().write_and_close(writes))
@@ -67,16 +93,25 @@ def write_now(writes: Iterator[Write]) -> Future[list[Receipt]]:
     return written
 
 
-def _copied_to_host(writes: Iterable[Write]) -> Iterator[Write]:
-    """The copies share slabs from numpy, which asks for huge pages. Touching small ones takes most of a copy's time."""
-    free = torch.empty(0, dtype=torch.uint8, device="cpu")
-    for write in writes:
+class _Snapshot:
+    """Host memory for copies. It is kept for the next save, since touching new pages takes most of a copy's time."""
+
+    def __init__(self) -> None:
+        self._slabs: list[Tensor] = []
+        self._unused: list[Tensor] = []  # the end of each slab
+
+    def clear(self) -> None:
+        self._unused = list(self._slabs)
+
+    def copy(self, write: Write) -> Write:
         size = write.values.numel() * write.dtype.itemsize
-        if size > len(free):
-            free = torch.from_numpy(np.empty(max(size, _SLAB_BYTES), np.uint8))
-        copy = free[:size].view(write.dtype).view(write.values.shape)
-        free = free[size + -size % _ALIGNMENT :]
-        yield replace(write, values=copy.copy_(write.values))
+        index = next((index for index, each in enumerate(self._unused) if len(each) >= size), len(self._slabs))
+        if index == len(self._slabs):  # From numpy, which asks for huge pages.
+            self._slabs.append(torch.from_numpy(np.empty(max(size, _SLAB_BYTES), np.uint8)))
+            self._unused.append(self._slabs[-1])
+        room = self._unused[index]
+        self._unused[index] = room[size + -size % _ALIGNMENT :]
+        return replace(write, values=room[:size].view(write.dtype).view(write.values.shape).copy_(write.values))
 
 
 class _OpenFiles:

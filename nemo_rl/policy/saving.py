@@ -2,15 +2,13 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
 from pathlib import Path
 
 import torch
 
 from nemo_rl.checkpoint.file_layout import into_own_file, into_whole_tensors, json_file
-from nemo_rl.checkpoint.receipts import Receipt
 from nemo_rl.checkpoint.shards import open_saved
-from nemo_rl.checkpoint.writer import Write, write_in_background, write_now
+from nemo_rl.checkpoint.writer import CheckpointWriter, Write
 from nemo_rl.config.schema.policy import OptimizerConfig
 from nemo_rl.policy.backend import ADAPTER, MASTER, Backend
 from nemo_rl.types import PolicySpec
@@ -21,13 +19,11 @@ _OPTIMIZER = Path("optimizer")
 _COUNT = _OPTIMIZER / "optimizer.json"
 
 
-def begin_save(backend: Backend, spec: PolicySpec, updates: int, folder: Path) -> Future[list[Receipt]]:
-    """Start to write this rank's part, and return once training may go on. All ranks must call it together."""
-    write = write_in_background if spec.saves_in_background else write_now
-    written = write(_writes(backend, spec, updates, folder))
+def begin_save(backend: Backend, spec: PolicySpec, updates: int, folder: Path, writer: CheckpointWriter) -> None:
+    """Start to write this rank's part. All ranks must call it together."""
+    writer.begin(_writes(backend, spec, updates, folder))
     if spec.rank == 0 and spec.config.policy.lora_cfg.enabled:
         backend.save_adapter_config(folder / _ADAPTER.parent)
-    return written
 
 
 def _writes(backend: Backend, spec: PolicySpec, updates: int, folder: Path) -> Iterator[Write]:

@@ -5,7 +5,6 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ import torch.distributed as dist
 
 from nemo_rl.algorithm.packing import Packing, Sample, pack
 from nemo_rl.checkpoint.receipts import Receipt
+from nemo_rl.checkpoint.writer import CheckpointWriter
 from nemo_rl.policy import saving
 from nemo_rl.policy.backend import Backend, Sums
 from nemo_rl.policy.offload import Offloader
@@ -46,7 +46,7 @@ class PolicyWorker:
         self._updates_at_start = self._updates
         self._is_intact = True
         self._offloader = Offloader()
-        self._written: Future[list[Receipt]] | None = None  # of the latest save
+        self._writer = CheckpointWriter(spec.saves_in_background)
         if spec.compiled:  # Compile while the engines are still starting. This gradient is never applied.
             self._backend.backward([_warm_up_batch(spec)], keep=0.0, is_last=True)
 
@@ -64,6 +64,7 @@ class PolicyWorker:
         """Do as `accumulate` does, and make one optimizer step."""
         with self._running_the_model():
             sums = self._backend.backward(batches, keep, is_last=True)
+        self._writer.wait_for_snapshot()
         self._is_intact = False
         grad_norm = self._backend.step(lr)
         self._is_intact = True
@@ -77,15 +78,13 @@ class PolicyWorker:
         return self._updates - self._updates_at_start if self._is_intact else None
 
     def begin_save(self, folder: Path) -> None:
-        """Take a snapshot of this rank's part of a checkpoint, and start to write it."""
-        if self._written:  # It is still under way if another rank's has failed.
-            wait([self._written])
-        self._written = saving.begin_save(self._backend, self._spec, self._updates, folder)
+        """Start to write this rank's part of a checkpoint."""
+        saving.begin_save(self._backend, self._spec, self._updates, folder, self._writer)
 
     async def finish_save(self) -> list[Receipt]:
-        """Wait until the snapshot is on the disk. Other calls go on meanwhile."""
-        assert self._written
-        return await asyncio.wrap_future(self._written)
+        """Wait until that part is on the disk. Other calls go on meanwhile."""
+        assert self._writer.written
+        return await asyncio.wrap_future(self._writer.written)
 
     def offer_links(self, count: int, broadcast: bool) -> list[Link]:
         """Return a link to this rank's weights for each of `count` engines."""

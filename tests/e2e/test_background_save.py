@@ -6,10 +6,12 @@ import os
 import shutil
 import signal
 import threading
+import time
 
 import pytest
 import torch
 
+from nemo_rl.checkpoint import writer
 from nemo_rl.checkpoint.store import saved_steps
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.errors import ComponentError
@@ -49,8 +51,10 @@ def weights(checkpoint):
 
 
 async def test_a_checkpoint_has_its_own_step_although_the_next_was_trained_before_it_was_written(
-    tmp_path, tiny_model, disk
+    tmp_path, tiny_model, disk, monkeypatch
 ):
+    copy = writer._Snapshot.copy
+    monkeypatch.setattr(writer._Snapshot, "copy", lambda *arguments: time.sleep(0.005) or copy(*arguments))
     run = Experiment(tmp_path, tiny_model, EVERY_OTHER)
     _, task = await started(run, steps=3)
     disk.set()

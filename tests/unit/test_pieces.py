@@ -14,7 +14,7 @@ from nemo_rl.checkpoint.file_layout import into_own_file, into_whole_tensors
 from nemo_rl.checkpoint.pieces import Block, Box, Piece, pieces_in_span, share
 from nemo_rl.checkpoint.receipts import require_whole
 from nemo_rl.checkpoint.shards import open_saved
-from nemo_rl.checkpoint.writer import write_in_background, write_now
+from nemo_rl.checkpoint.writer import CheckpointWriter
 from nemo_rl.errors import ComponentError, InputError
 
 RANKS = 4
@@ -41,8 +41,14 @@ def pieces_of_rank(rank):
         yield from pieces_in_span(whole.at(box).contiguous(), [Block(box, 0)], share(box.size, rank // 2, 2))
 
 
-def write_model(folder, rank, write=write_now):
-    return write(into_whole_tensors(folder / "model", TENSORS, pieces_of_rank(rank), rank == 0)).result()
+def write(writes, in_background=False):
+    rank = CheckpointWriter(in_background)
+    rank.begin(writes)
+    return rank.written.result()
+
+
+def write_model(folder, rank, in_background=False):
+    return write(into_whole_tensors(folder / "model", TENSORS, pieces_of_rank(rank), rank == 0), in_background)
 
 
 @given(st.integers(1, 6), st.integers(1, 6), st.integers(0, 36), st.integers(0, 36))
@@ -57,10 +63,10 @@ def test_a_span_has_the_numbers_of_its_boxes(rows, columns, start, stop):
     assert len(boxes) <= 3
 
 
-@pytest.mark.parametrize("write", [write_now, write_in_background])
-def test_ranks_fill_the_same_files_in_any_order(tmp_path, monkeypatch, write):
+@pytest.mark.parametrize("in_background", [False, True])
+def test_ranks_fill_the_same_files_in_any_order(tmp_path, monkeypatch, in_background):
     monkeypatch.setattr(file_layout, "FILE_BYTES", 200)
-    require_whole([receipt for rank in (2, 0, 3, 1) for receipt in write_model(tmp_path, rank, write)])
+    require_whole([receipt for rank in (2, 0, 3, 1) for receipt in write_model(tmp_path, rank, in_background)])
     file_of = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(file_of.values())) == 2
     found = {name: load_file(tmp_path / file)[name] for name, file in file_of.items()}
@@ -92,7 +98,7 @@ def test_a_node_that_writes_to_a_disk_of_its_own_is_noticed(tmp_path):
 )
 def test_the_ranks_own_files_give_whole_tensors_unless_one_is_damaged(tmp_path, damage, message):
     for rank in range(RANKS):
-        write_now(into_own_file(tmp_path, rank, pieces_of_rank(rank))).result()
+        write(into_own_file(tmp_path, rank, pieces_of_rank(rank)))
     torch.testing.assert_close(dict(open_saved(tmp_path)), TENSORS, rtol=0, atol=0)
     damage(tmp_path / "rank_1.safetensors")
     with pytest.raises(InputError, match=message):

@@ -12,6 +12,7 @@ import importlib.util
 import json
 import math
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -164,11 +165,17 @@ def measure(spec: PolicySpec, checkpoint: Path) -> list[Measured]:
     worker = measure_start("load", spec, None, results)
     make_moments(worker._backend.optimizers())
     worker._updates = 1
-    with measuring("save, until written", results) as result:
-        with measuring("save, training's stall", results) as stall:
-            worker.begin_save(checkpoint)
-        asyncio.run(worker.finish_save())
-    result.own_shard = stall.own_shard = 3 * 4 * elements  # the weights and two moments, in float32
+    for which in ("first", "second"):
+        if spec.rank == 0:
+            shutil.rmtree(checkpoint, ignore_errors=True)
+        with measuring(f"{which} save, until written", results) as written:
+            with measuring(f"{which} save, until an update may be applied", results) as copied:
+                with measuring(f"{which} save, until training goes on", results) as begun:
+                    worker.begin_save(checkpoint)
+                worker._writer.wait_for_snapshot()
+            asyncio.run(worker.finish_save())
+        for result in (begun, copied, written):
+            result.own_shard = 3 * 4 * elements  # the weights and two moments, in float32
     with measuring("sync, with no engine", results) as result:
         manifest = worker.stage_bucket(first=True)
         while manifest:
@@ -187,7 +194,7 @@ def measure_first_release(spec: PolicySpec, checkpoint: Path) -> list[Measured]:
     worker._updates = 1
     checkpoint.mkdir(exist_ok=True)
     results: list[Measured] = []
-    with measuring("save, training's stall", results):
+    with measuring("save, until training goes on", results):
         worker.save(checkpoint)
         dist.barrier()
         for path in checkpoint.rglob("*.safetensors") if spec.rank == 0 else ():  # as its driver does
