@@ -30,7 +30,7 @@ async def test_offloaded_sgd_with_momentum_equals_the_oracle(target, tiny_model,
     await check_step(target, tiny_model, tmp_path, OFFLOAD | sgd | {"policy.train_global_batch_size": 4})
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
 async def test_offloaded_adam_equals_the_oracle_and_trades_checkpoints_with_the_plain_one(
     target, tiny_model, tmp_path, precision
 ):
