@@ -15,7 +15,11 @@ def local(tensor: Tensor) -> Tensor:
 def whole(tensor: Tensor) -> Tensor:
     """Gather a tensor. All ranks must do so together."""
     tensor = tensor.detach()
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    on_device = tensor.to(tensor.device_mesh.device_type)  # An offloaded optimizer's state is on the host.
+    assert isinstance(on_device, DTensor)
+    return on_device.full_tensor()
 
 
 def own_rows(tensor: Tensor) -> slice:
