@@ -21,7 +21,7 @@ class Curriculum:
         self._source_row = source_row
         self._counts = np.zeros((2, rows), np.uint8)
         if saved:
-            self._counts.flat = np.frombuffer(zlib.decompress(base64.b64decode(saved)), np.uint8)
+            self._counts[:] = np.frombuffer(zlib.decompress(base64.b64decode(saved)), np.uint8).reshape(2, rows)
         self._streaks, self._rests = self._counts
 
     @property
