@@ -1,8 +1,15 @@
 """Each rank saves, loads and sends its own part, and the parts fit whatever the layout."""
 
+import os
+import re
+import subprocess
+import sys
+
 import pytest
 
 from nemo_rl.engines.torch_engine import TorchEngine
+from nemo_rl.shipped import ROOT
+from tests.rig.launch import RIG
 from tests.rig.local_ranks import layout
 from tests.rig.resharding import check_relay, check_sync
 from tests.rig.targets import Target
@@ -39,3 +46,17 @@ async def test_an_engine_loads_one_bucket_while_the_ranks_gather_the_next(tmp_pa
     target = Target("megatron", "torch", "cpu", "bfloat16")
     changes = {"num_experts_per_tok": 4, "initializer_range": 0.05}  # In bfloat16 a token may tip to another expert.
     await check_sync(target, TorchEngine.start, "qwen3_moe", layout(2, tp=2, ep=2), tmp_path, **changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["", "--backend megatron --tensor-ranks 2"], ids=["torch", "megatron"])
+def test_no_rank_takes_more_host_memory_than_its_own_shard(tiny_model, tmp_path, options):
+    """The model has 270 MiB in float32, so the tool's own allowance would let a rank hold it whole."""
+    command = [sys.executable, ROOT / "tools/benchmark/sharded_state.py", tiny_model, "--shape", "small"]
+    paths = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, RIG / "cpu_site")))}
+    output = subprocess.check_output(
+        [*command, "--folder", tmp_path, *options.split()], env=os.environ | paths, text=True
+    )
+    found = re.findall(r"(.*): .* rise_mib=(-?\d+) own_shard_mib=(\d+)", output)
+    assert {what.split(",")[0] for what, *_ in found} == {"load", "sync", "first save", "second save", "resume"}
+    assert all(int(rise) < int(own_shard) + 100 for _, rise, own_shard in found), output

@@ -156,6 +156,8 @@ def measure_start(what: str, spec: PolicySpec, checkpoint: Path | None, results:
     result.own_shard = size_of(held)
     if spec.device == "cpu":  # Megatron makes them at its start, on the device. They are no part of a load.
         result.rise -= size_of(gradient_buffers)
+    for buffer in gradient_buffers:  # Nothing here uses them.
+        buffer.untyped_storage().resize_(0)
     return worker
 
 
@@ -163,7 +165,16 @@ def measure(spec: PolicySpec, checkpoint: Path) -> list[Measured]:
     results: list[Measured] = []
     elements = sum(map(math.prod, spec.model.weight_shapes.values())) // spec.world_size
     worker = measure_start("load", spec, None, results)
-    make_moments(worker._backend.optimizers())
+    with measuring("sync, with no engine", results) as result:
+        manifest = worker.stage_bucket(first=True)
+        while manifest:
+            manifest = worker.stage_bucket(first=False)
+    result.own_shard = getattr(torch, spec.precision).itemsize * elements
+    del worker._sender  # so that four ranks fit a smaller machine
+    optimizers = worker._backend.optimizers()
+    make_moments(optimizers)
+    masters = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+    own_state = 3 * sum(getattr(each, "_local_tensor", each).nbytes for each in masters)  # with two moments
     worker._updates = 1
     for which in ("first", "second"):
         if spec.rank == 0:
@@ -175,12 +186,7 @@ def measure(spec: PolicySpec, checkpoint: Path) -> list[Measured]:
                 worker._writer.wait_for_snapshot()
             asyncio.run(worker.finish_save())
         for result in (begun, copied, written):
-            result.own_shard = 3 * 4 * elements  # the weights and two moments, in float32
-    with measuring("sync, with no engine", results) as result:
-        manifest = worker.stage_bucket(first=True)
-        while manifest:
-            manifest = worker.stage_bucket(first=False)
-    result.own_shard = getattr(torch, spec.precision).itemsize * elements
+            result.own_shard = own_state
     del worker
     measure_start("resume", spec, checkpoint, results)
     return results
