@@ -18,7 +18,7 @@ class BodyParser:
     """Where a conversation begins with the same bytes as the last one, it begins with the very same objects."""
 
     def __init__(self) -> None:
-        self._last_sent: list[msgspec.Raw] = []
+        self._last_sent = b"[]"
         self._last_parsed: list[Any] = []
 
     def parse(self, body: bytes) -> Any:
@@ -29,14 +29,21 @@ class BodyParser:
             return orjson.loads(body)
 
     def _parse_field(self, name: str, value: msgspec.Raw) -> Any:
-        text = memoryview(value)
-        if name not in _CONVERSATIONS or text[:1] != b"[":
-            return orjson.loads(text)
-        sent = _elements_of(value)
-        shared = count_while(operator.eq, sent, self._last_sent)
-        self._last_parsed = self._last_parsed[:shared] + [orjson.loads(memoryview(each)) for each in sent[shared:]]
+        sent = bytes(value)
+        if name not in _CONVERSATIONS or not sent.startswith(b"["):
+            return orjson.loads(sent)
+        end = len(self._last_sent) - 1  # of the last conversation, before its bracket
+        if self._last_parsed and sent.startswith(memoryview(self._last_sent)[:end]) and sent.startswith(b",", end):
+            self._last_parsed = self._last_parsed + orjson.loads(b"[" + sent[end + 1 :])
+        else:
+            self._last_parsed = self._parse_branch(sent)
         self._last_sent = sent
         return self._last_parsed
+
+    def _parse_branch(self, sent: bytes) -> list[Any]:
+        elements = _elements_of(sent)
+        shared = count_while(operator.eq, elements, _elements_of(self._last_sent))
+        return self._last_parsed[:shared] + [orjson.loads(memoryview(each)) for each in elements[shared:]]
 
 
 def count_while(same: Callable[[Any, Any], bool], one: Sequence[Any], other: Sequence[Any]) -> int:
