@@ -349,6 +349,7 @@ class ModelInfo:
     experts_per_token: int = 0
     state_size: int = 0  # the numbers that a recurrent layer keeps of a sequence, for each of its channels
     tokenizer_path: str = ""  # a local folder
+    vllm_v2: bool = False  # as its family says
 
     @property
     def num_layers(self) -> int:

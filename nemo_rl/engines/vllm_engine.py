@@ -138,6 +138,8 @@ class VllmEngine:
 
     @classmethod
     async def start(cls, spec: EngineSpec) -> Self:
+        if spec.model.vllm_v2 and spec.config.policy.allows_vllm_v2:
+            os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "1")
         return cls(spec, AsyncLLM.from_vllm_config(engine_config(spec), disable_log_stats=True))
 
     async def _watch(self) -> None:

@@ -43,5 +43,7 @@ class Family:
     own_cache: bool = False  # Sampling keeps other things than each head's keys and values.
     adjust: Callable[[Any], None] | None = None  # changes transformers' model where it differs from vLLM's
     no_lora: Sequence[str] = ()  # the last part of the name of each linear layer that cannot take an adapter
+    # vLLM gives most mixtures its V1 runner, which samples seeded requests one by one. Say if V2 is tested for this.
+    vllm_v2: bool = False
     # Keys of config.json that vLLM reads and transformers does not, with the values that match transformers' code.
     vllm_overrides: Mapping[str, Any] = field(default_factory=dict)

@@ -43,6 +43,7 @@ def describe(
         hidden_size=text.hidden_size,
         intermediate_size=_active_width(text),
         kv_size=kv_heads * (getattr(text, "head_dim", None) or text.hidden_size // heads),
+        vllm_v2=family_of(text.model_type).vllm_v2,
         engine_overrides={**family_of(text.model_type).vllm_overrides, **engine_overrides(config, policy)},
         divisible=_divisible(text, shapes),
         experts_per_token=_first_of(text, "num_experts_per_tok"),

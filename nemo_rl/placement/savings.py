@@ -119,7 +119,8 @@ def _replicas_per_gpu(config: Config, census: Census, memory: GpuMemory, room: R
     if generation.backend != "vllm" or not generation.colocated.enabled:
         return 1
     size = census.size
-    if census.has_experts or census.model.plain_reason or generation.vllm_cfg.enforce_eager:  # It may get no bursts.
+    is_on_v1 = census.has_experts and not (census.model.vllm_v2 and config.policy.allows_vllm_v2)
+    if is_on_v1 or census.model.plain_reason or generation.vllm_cfg.enforce_eager:  # It may get no bursts.
         useful = 4 if size < 1e9 else 2 if size < 4e9 else 1
     elif grpo.lag and grpo.in_flight <= MOST_SEQUENCES * places:
         useful = 1  # The trainer fills the gaps that one engine leaves, and a second would only slow it.

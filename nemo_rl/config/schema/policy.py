@@ -246,6 +246,11 @@ class PolicyConfig(Section):
     generation: GenerationConfig = GenerationConfig()
 
     @property
+    def allows_vllm_v2(self) -> bool:
+        """Whether a mixture may take vLLM's V2 runner, which records no routes and is untested on several GPUs."""
+        return not self.router_replay.enabled and self.generation.vllm_cfg.gpus == 1
+
+    @property
     def recomputes(self) -> bool:
         """Whether layers run again in the backward pass. Either of two keys asks for that."""
         return bool(self.activation_checkpointing or self.megatron_cfg.activation_checkpointing)

@@ -25,4 +25,4 @@ def megatron(config: HfConfig) -> MegatronSpec:
     return MegatronSpec(MODULES, {"qk_layernorm": True}, layers)
 
 
-FAMILY = Family("qwen3_moe", megatron=megatron)
+FAMILY = Family("qwen3_moe", megatron=megatron, vllm_v2=True)
