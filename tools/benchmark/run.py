@@ -60,6 +60,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--trl-micro-batch", type=int)
     parser.add_argument("--folder", type=Path, help="keeps the logs, and the random model for next time")
     arguments = parser.parse_intermixed_args()
+    arguments.checkout = arguments.checkout.resolve()
+    if Path(arguments.model).exists():
+        arguments.model = str(Path(arguments.model).resolve())
     if (arguments.prompts or arguments.workload == "agent") and arguments.only != "ours":
         parser.error("--prompts and the agent workload need --only ours")
     return arguments
@@ -111,8 +114,9 @@ def measure_ours(arguments: argparse.Namespace, workload: Workload, model: str, 
     started = time.time()
     marks = []
     driver_bytes = 0
-    env = {**os.environ, "PYTHONPATH": str(arguments.checkout.resolve())}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    env = {**os.environ, "PYTHONPATH": str(arguments.checkout)}
+    output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=env, cwd=arguments.checkout, **output) as process:  # Workers import from there.
         for line in process.stdout or ():
             print(line, end="", file=sys.stderr)
             if line.startswith(("Ready after", "step ")):
