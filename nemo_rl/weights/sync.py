@@ -161,6 +161,8 @@ class BucketSync[T: WeightTarget]:
         return manifests[0]
 
     async def _connect(self, engines: list[T]) -> None:
+        # A replica may have died while it waited for the trainer, and rank 0 would wait long for it to join.
+        await to_the_end(*(engine.begin_update() for engine in engines))
         sources = {engine: self._source_ranks(engine.place) for engine in engines}
         links_wanted = Counter(rank for ranks in sources.values() for rank in ranks)
         links = {rank: await rank.offer_links(count, self._broadcast) for rank, count in links_wanted.items()}
