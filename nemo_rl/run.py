@@ -1,17 +1,14 @@
-"""Wires a training run together. What `check`, `eval` and `prefetch` share with one is here too."""
+"""Wires a training run together."""
 
 import asyncio
 import gc
-import importlib.util
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import filelock
 
@@ -21,32 +18,20 @@ from nemo_rl.checkpoint.identity import RunIdentity, file_digests, fixed_setting
 from nemo_rl.checkpoint.origin import find_origin, record_of_origin, require_model_of
 from nemo_rl.checkpoint.saver import Saver
 from nemo_rl.checkpoint.store import Checkpoint, Checkpoints, Progress
-from nemo_rl.concurrency import both, in_thread, together
-from nemo_rl.config.schema import Config, EnvConfig, PolicyConfig
+from nemo_rl.concurrency import both, in_thread
+from nemo_rl.config.schema import Config
 from nemo_rl.config.secrets import Redactor
-from nemo_rl.data.prompts import Prompts, load_prompts
-from nemo_rl.engines.limits import require_engine_support
+from nemo_rl.data.prompts import load_prompts
 from nemo_rl.environments.gym.data import locate_data
-from nemo_rl.environments.gym.environment import GymEnvironment
-from nemo_rl.environments.gym.served_model import ServedModel
-from nemo_rl.environments.python.agent_environment import AgentEnvironment
-from nemo_rl.environments.python.environment import PythonEnvironment, require_playable
-from nemo_rl.environments.routing import EnvironmentRouter
+from nemo_rl.environments.python.environment import require_playable
 from nemo_rl.errors import InputError
-from nemo_rl.gateway.chat import Chat
-from nemo_rl.gateway.chat_format import ChatFormat
-from nemo_rl.gateway.endpoint import open_endpoint
-from nemo_rl.gateway.judging import JUDGE, Judge, JudgeKeys
-from nemo_rl.gateway.server import Gateway
 from nemo_rl.grpo import grpo
 from nemo_rl.job import Job
 from nemo_rl.judge.model import load_judge_info
-from nemo_rl.judge.remote import RemoteJudge
 from nemo_rl.placement.advice import log_plan
 from nemo_rl.placement.census import Census
 from nemo_rl.placement.flops import Flops, peak_flops
 from nemo_rl.placement.plan import make_plan
-from nemo_rl.protocols import Engine, Environment
 from nemo_rl.resume import (
     print_change_of_learning_rate,
     print_changes,
@@ -57,10 +42,10 @@ from nemo_rl.resume import (
 )
 from nemo_rl.rollout.curriculum import Curriculum
 from nemo_rl.rollout.failures import FailureGuard
-from nemo_rl.rollout.penalties import Penalties
 from nemo_rl.rollout.runner import RolloutRunner, RunLength
 from nemo_rl.rollout.sampler import PromptSampler
 from nemo_rl.rollout.scheduler import Scheduler, planned_steps
+from nemo_rl.startup import DriverModel, StartedModel, load_model_info, require_back_ends, start_rollouts
 from nemo_rl.steps import Callback, Observer, Steps, StepTimer, TimedSync
 from nemo_rl.tracking.files import write_config
 from nemo_rl.tracking.ownership import claim_run_folder, keep_logs_of_original
@@ -72,102 +57,9 @@ from nemo_rl.workers.cluster import reserve_cluster
 from nemo_rl.workers.group import WorkerGroup, start_workers
 from nemo_rl.workers.judges import start_with_judge
 
-if TYPE_CHECKING:
-    from nemo_rl.models.files import ModelFiles
-
 log = logging.getLogger(__name__)
 
 _MODEL = "policy.model_name"
-
-
-@dataclass(frozen=True)
-class DriverModel:
-    """What the driver holds of the model: everything but its weights."""
-
-    files: "ModelFiles"
-    chat_format: ChatFormat
-
-
-def load_model_info(config: PolicyConfig, needs_weights: bool = True) -> DriverModel:
-    """Fetch the model, and read its config, tokenizer and chat template. This blocks for seconds."""
-    from nemo_rl.models.files import ModelFiles  # It imports torch, which must not hold up the rest of the start.
-
-    files = ModelFiles(config, needs_weights)
-    require_engine_support(config, files.info)
-    return DriverModel(files, ChatFormat(files.tokenizer, files.info, config))
-
-
-def require_back_ends(config: PolicyConfig) -> None:
-    """Refuse a trainer or an engine whose package is not installed."""
-    for key, name in {"policy.backend": config.backend, "policy.generation.backend": config.generation.backend}.items():
-        if not importlib.util.find_spec(name):
-            raise InputError(f"{key}: {name} is not installed; add `--extra {name}` to `uv run`")
-
-
-@dataclass(frozen=True)
-class StartedModel[W]:
-    """A model that is ready to generate, and the workers that were started for it."""
-
-    model: DriverModel
-    engine: Engine
-    workers: W
-    judge: Judge | None = None  # if the run serves one
-
-
-async def start_rollouts[W](
-    job: Job,
-    start_model: Callable[[], Awaitable[StartedModel[W]]],
-    data: Sequence[Prompts | None],
-    length: RunLength | None = None,
-) -> tuple[RolloutRunner, StartedModel[W]]:
-    """Start the environments that `data` needs and the job's model, and join them by a gateway."""
-    config = job.config
-    chat: asyncio.Future[Chat] = asyncio.get_running_loop().create_future()
-    endpoint = open_endpoint(config.policy.generation.gateway)
-    job.redact.add(endpoint.token)
-    gateway_cleanup = job.add_component("gateway")  # Added first, so that it outlives the environment.
-    gateway_cleanup.callback(endpoint.close)
-    judge_keys = JudgeKeys(endpoint.url)
-    suppliers = {JUDGE: judge_keys.issue} if config.judge.model_name else {}
-
-    parts = [part for prompts in data if prompts for part in prompts.by_environment()]
-
-    def make_environment(env: EnvConfig) -> Environment:
-        if env.agent:
-            return AgentEnvironment(env, endpoint.url, chat, job.children, suppliers)
-        if env.name == "python":
-            return PythonEnvironment(env, chat, job.children, suppliers)
-        gyms_rows = [prompts for each, prompts in parts if each.name == "nemo_gym"]
-        agents = {name: where for prompts in gyms_rows for name, where in prompts.agents.items()}
-        served_model = ServedModel.at(endpoint, config.policy, config.grpo.in_flight, bool(config.judge.model_name))
-        return GymEnvironment(env, served_model, chat, agents, job.children)
-
-    wanted = {env.label: env for env, _ in parts}
-    environments = {label: make_environment(env) for label, env in wanted.items()}
-    for label, environment in environments.items():
-        job.add_environment(label, environment)
-
-    async def serve() -> StartedModel[W]:
-        started = await start_model()
-        limits = {"seed": config.grpo.seed, "max_turns": config.grpo.max_rollout_turns}
-        chat.set_result(Chat(started.engine, started.model.chat_format, config.policy, **limits))
-        judge = started.judge
-        if config.judge.url:
-            judge = await gateway_cleanup.enter_async_context(aclosing(RemoteJudge(config.judge, job.redact)))
-        gateway = Gateway(endpoint, chat.result(), config.policy, judge, judge_keys)
-        gateway_cleanup.push_async_callback(gateway.close)
-        await gateway.start()
-        return started
-
-    # A mistake in the user's file is reported before any worker starts. Gym takes about as long to start as the model.
-    await together(*(environments[label].start() for label, env in wanted.items() if env.name == "python"))
-    gym = [environments[label].start() for label, env in wanted.items() if env.name == "nemo_gym"]
-    _, started = await both(together(*gym), serve())
-    router = EnvironmentRouter(environments)
-    penalties = Penalties(config.reward_penalties, config.env.nemo_gym, config.grpo, started.model.chat_format.codec)
-    runner = RolloutRunner(router, penalties, config.env, config.grpo, config.policy.max_new_tokens, length)
-    job.stack.callback(runner.weights.report_unused)  # The job may end before a step's rewards have arrived.
-    return runner, started
 
 
 class Run(Job):

@@ -30,7 +30,7 @@ from nemo_rl.gateway.description import describe_format
 from nemo_rl.gateway.requests import InvalidRequestError, read_request
 from nemo_rl.job import Job
 from nemo_rl.judge.model import JudgeModel, load_judge_info
-from nemo_rl.run import load_model_info, require_back_ends
+from nemo_rl.startup import load_model_info, require_back_ends
 from nemo_rl.types import ModelInfo
 
 _MEASURED_ROWS = 5000

@@ -4,7 +4,7 @@ from nemo_rl.concurrency import in_thread
 from nemo_rl.config.schema import Config, MegatronConfig
 from nemo_rl.judge.model import load_judge_info
 from nemo_rl.placement.plan import make_plan
-from nemo_rl.run import DriverModel, StartedModel
+from nemo_rl.startup import DriverModel, StartedModel
 from nemo_rl.workers.cluster import Cluster
 from nemo_rl.workers.group import start_engines
 from nemo_rl.workers.judges import start_with_judge

@@ -22,7 +22,7 @@ from nemo_rl.environments.gym.data import locate_data
 from nemo_rl.environments.python.environment import require_playable
 from nemo_rl.errors import ComponentError, InputError
 from nemo_rl.job import Job
-from nemo_rl.run import StartedModel, load_model_info, require_back_ends, start_rollouts
+from nemo_rl.startup import StartedModel, load_model_info, require_back_ends, start_rollouts
 from nemo_rl.tracking.files import RunFolder
 from nemo_rl.tracking.metrics import prefixed
 from nemo_rl.tracking.ownership import claim_run_folder

@@ -19,7 +19,7 @@ from nemo_rl.job import Job
 from nemo_rl.judge.model import JudgeModel
 from nemo_rl.protocols import Engine
 from nemo_rl.rollout.runner import RolloutRunner
-from nemo_rl.run import DriverModel, StartedModel, start_rollouts
+from nemo_rl.startup import DriverModel, StartedModel, start_rollouts
 from nemo_rl.types import Generation, GenerationRequest, Group, Prompt
 from nemo_rl.workers.replicas import Replicas
 

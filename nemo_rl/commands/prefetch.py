@@ -17,7 +17,7 @@ from nemo_rl.job import Job
 from nemo_rl.judge.messages import in_judge_keys
 from nemo_rl.judge.model import load_judge_info
 from nemo_rl.processes.children import Children
-from nemo_rl.run import load_model_info
+from nemo_rl.startup import load_model_info
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from nemo_rl.placement.memory import GIB
 from nemo_rl.placement.nodes import count_gpus, host_memory
 from nemo_rl.placement.places import ray_address
 from nemo_rl.processes.children import Children
-from nemo_rl.run import StartedModel, load_model_info
+from nemo_rl.startup import StartedModel, load_model_info
 from nemo_rl.workers.cluster import reserve_cluster
 from nemo_rl.workers.replicas import Replicas
 
