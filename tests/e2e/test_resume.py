@@ -37,7 +37,10 @@ ROWS = [{"prompt": f"Row {n}", "do": "constant" if n == 3 else None} for n in ra
 
 
 def untimed(run):
-    return [{k: v for k, v in line.items() if k.startswith(("step", "train/"))} for line in run.metrics]
+    return [
+        {name: value for name, value in line.items() if name.startswith(("step", "train/")) and name != "train/tflops"}
+        for line in run.metrics
+    ]
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("megatron", marks=pytest.mark.slow)])
