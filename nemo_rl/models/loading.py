@@ -100,8 +100,9 @@ def stored_weights(model: ModelInfo, config: PolicyConfig, names: StoredNames) -
 def require_tied_head(model: ModelInfo, names: StoredNames) -> None:
     """Refuse files with a head that the config ties to the embedding, unless it is a copy of that."""
     files = Shards(Path(model.path, "model"))
-    head = next((name for name in files if name.endswith("lm_head.weight") and name not in names.stored), None)
-    if not (head and names.embedding) or names.embedding not in files or any(name.endswith("lm_head.weight") for name in names.stored):
+    head = next((name for name in files if name.endswith("lm_head.weight")), None)
+    is_tied = not any(name.endswith("lm_head.weight") for name in names.stored)
+    if not (is_tied and head and names.embedding and names.embedding in files):
         return
     for box in Box.whole(head, files.shape(head)).chunks():
         pair = torch.empty(2, len(box.rows), len(box.columns), device="cpu")
