@@ -17,6 +17,8 @@ from nemo_rl.placement.savings import Choice, Room, choose
 from nemo_rl.placement.sharing import Sharing
 from nemo_rl.types import EngineSpec, ModelInfo, PolicySpec
 
+_CPU_RUN_EXTRA = 5 * GIB  # activations, caches, and the processes of the driver, the workers and Gym
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -83,14 +85,28 @@ def _plan_on_cpus(
         raise InputError("policy.generation.backend: vllm needs an NVIDIA GPU; use torch")
     precision = policy.precision or "float32"
     engine = EngineSpec(config, census.model, "cpu", precision)
+    replicas = _replicas(engine, generating, policy.generation.num_replicas or len(generating))
+    # With LoRA, the merged weights would be made whole, and then copied.
+    in_background = not policy.lora_cfg.enabled and _has_room_for_a_snapshot(config, census, nodes, len(replicas))
+    rank = PolicySpec(config, census.model, "cpu", precision, saves_in_background=in_background)
     return Plan(
-        ranks=_ranks(PolicySpec(config, census.model, "cpu", precision), nodes, training),
-        replicas=_replicas(engine, generating, policy.generation.num_replicas or len(generating)),
+        ranks=_ranks(rank, nodes, training),
+        replicas=replicas,
         dp_size=data_parallel_size(policy.megatron_cfg, len(training)),
         micro_batch_tokens=policy.sequence_packing.train_mb_tokens or max(GIB // token_bytes(census, 4), 256),
         offload=bool(policy.generation.colocated.offload),
         judges=judges_on_a_cpu(config, judge).replicas if judge else [],
     )
+
+
+def _has_room_for_a_snapshot(config: Config, census: Census, nodes: Sequence[Node], replicas: int) -> bool:
+    """Say whether a run on CPUs can keep a copy of its weights and optimizer, all in float32, beside what it needs."""
+    saved = 1 + len(config.policy.optimizer.state_names)
+    gradients = 1
+    reference = config.loss_fn.reference_policy_kl_penalty > 0
+    needed = 4 * census.size * (2 * saved + gradients + reference + replicas) / len(nodes) + _CPU_RUN_EXTRA
+    allowed = config.cluster.host_memory_gib
+    return needed <= (allowed * GIB if allowed else min(node.memory or math.inf for node in nodes))
 
 
 def _plan_on_gpus(

@@ -52,6 +52,8 @@ class PolicyWorker:
 
     def logprobs(self, batches: Sequence[MicroBatch], reference: bool) -> list[Floats] | None:
         """Return the targets' logprobs, or None if another rank returns them."""
+        if reference and self._spec.config.policy.lora_cfg.enabled:  # That swaps values into the live tensors.
+            self._writer.wait_for_snapshot()
         with self._running_the_model():
             return self._backend.logprobs(batches, reference)
 

@@ -135,3 +135,17 @@ async def test_a_moved_expert_bias_is_resumed_and_is_not_the_references(tmp_path
     on_torch = await Trainer.start(Target("torch", "torch", "cpu", "float32"), path, tmp_path, LORA, saved)
     for metrics in (on_megatron, await on_torch.step(groups, 0.0)):
         assert metrics["kl_penalty"] > 1e-3 and metrics["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+async def test_an_adapter_of_the_experts_alone_resumes_on_several_ranks(tmp_path):
+    path = make_case("qwen3_moe", tmp_path / "start")
+    settings = LORA | ADAM | layout(2, ep=2) | {"policy.lora_cfg.target_modules": ["linear_fc1", "linear_fc2"]}
+    groups = make_groups(oracle.load(path))
+    async with ManyRanks.started(FLOAT32, path, tmp_path, settings) as trainer:
+        await trainer.step(groups, 1e-2, tokens=130)
+        saved = await trainer.save()
+        await trainer.step(groups, 1e-2, tokens=130)
+        unbroken = await trainer.model()
+    async with ManyRanks.started(FLOAT32, path, tmp_path, settings, saved) as trainer:
+        await trainer.step(groups, 1e-2, tokens=130)
+        assert oracle.relative_error(oracle.load(path), await trainer.model(), unbroken) < 1e-5

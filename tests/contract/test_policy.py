@@ -257,3 +257,12 @@ async def test_episodes_whose_logprobs_have_drifted_leave_the_loss(target, tiny_
     kept = await without_drifted(trainer.policy, groups, 2.0, trainer.packing(24))
     assert [e.advantage is None for group in kept for e in group.episodes] == [False, True] + [False] * 6
     assert [e.left_out for group in kept for e in group.episodes] == [None, "drift"] + [None] * 6
+
+
+async def test_an_adapters_reference_pass_waits_for_the_snapshot_of_a_save(target, tiny_model, tmp_path, monkeypatch):
+    trainer = await Trainer.start(target, tiny_model, tmp_path, {"policy.lora_cfg.enabled": True})
+    calls = []
+    monkeypatch.setattr(trainer.worker._writer, "wait_for_snapshot", lambda: calls.append("wait"))
+    monkeypatch.setattr(trainer.worker._backend, "logprobs", lambda *_: calls.append("pass"))
+    trainer.worker.logprobs([], reference=True)
+    assert calls == ["wait", "pass"]

@@ -80,3 +80,16 @@ def test_trainer_and_engines_take_turns_only_when_they_do_not_fit_together():
     roomy, tight = plan({}), plan({"cluster.gpu_memory_gib": 36})
     assert not roomy.offload and roomy.peak_bytes == roomy.trainer_bytes + roomy.engine_bytes < 79 * GIB
     assert tight.offload and tight.peak_bytes < 36 * GIB
+
+
+@pytest.mark.parametrize(
+    ("settings", "in_background"),
+    [
+        ({"cluster.host_memory_gib": 64}, True),
+        ({"cluster.host_memory_gib": 32}, False),  # The run needs 26 GiB, and a snapshot 16 more.
+        ({"cluster.host_memory_gib": 64, "policy.lora_cfg.enabled": True}, False),
+    ],
+)
+def test_a_run_on_a_cpu_keeps_a_snapshot_only_where_it_has_room(settings, in_background):
+    [(rank, _)] = plan({"policy.backend": "torch", "policy.generation.backend": "torch", **settings}, gpus=0).ranks
+    assert rank.saves_in_background == in_background

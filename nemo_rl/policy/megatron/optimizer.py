@@ -63,7 +63,8 @@ class MegatronOptimizer:
             master.data = parameter.main_grad.view(-1)[start : start + master.numel()].view(master.shape)
 
     def torch_optimizers(self) -> list[torch.optim.Optimizer]:
-        return [each.optimizer for each in self._optimizer.chained_optimizers]
+        """Megatron has a stub, with none inside, for a kind of parameter of which this rank trains nothing."""
+        return [each.optimizer for each in self._optimizer.chained_optimizers if each.optimizer]
 
     def zero_grad(self) -> None:
         self._optimizer.zero_grad()
