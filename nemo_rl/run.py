@@ -78,7 +78,7 @@ class Run(Job):
         self._callback = callback
         require_back_ends(config.policy)
         require_loggers(config.logger)
-        self._prompts, self._validation = load_prompts(locate_data(config, redact), config.env)
+        self._prompts, self._validation = load_prompts(locate_data(config, redact), self.config.env)
         self._fixed_settings = fixed_settings(config, self._prompts.fingerprint)
         self._contents = file_digests(config)
         if function is not None:

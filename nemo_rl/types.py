@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -38,6 +38,8 @@ class Prompt:
     where: str = ""  # the row's file and line, for messages
     dataset: str = ""  # the name of the dataset that it comes from
     env: EnvConfig | None = None  # the run's `env`, as it is for that dataset
+    columns: Collection[str] = field(default=(), compare=False)  # of all that dataset's rows
+    has_output_key: bool = False  # Its `answer` is from the column that the user has named.
 
 
 @dataclass(frozen=True)

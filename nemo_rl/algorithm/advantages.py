@@ -68,6 +68,11 @@ def _gdpo(groups: Sequence[Group], config: GrpoConfig) -> dict[Episode, float]:
     terms: dict[Episode, list[float]] = {episode: [] for group in groups for episode in _usable(group)}
     weights = _listed_weights(sorted({name for episode in terms for name in _parts(episode)}), config)
     for group in groups:
+        if len({bool(episode.part_weights) for episode in _usable(group)}) > 1:
+            raise InputError(
+                f"grpo.adv_estimator.name: gdpo compares replies part by part, but in row {group.row} some rewards "
+                "have parts and others are a plain number. Return the parts for every reply, a malformed one too"
+            )
         parts = {episode: _parts(episode) for episode in _usable(group)}
         for name in sorted({name for own in parts.values() for name in own}):
             peers = [episode for episode, own in parts.items() if name in own]  # It does not apply to the others.

@@ -17,6 +17,7 @@ class FixedReplyEngine:
 
     def __init__(self, tokenizer: Any, model: ModelInfo) -> None:
         self.was_constrained = False  # Some reply was not `REPLY`.
+        self.was_asked = False
         self._reply = tokenizer.encode(REPLY, add_special_tokens=False)
         if tokenizer.eos_token_id is not None:
             self._reply.append(tokenizer.eos_token_id)
@@ -26,6 +27,7 @@ class FixedReplyEngine:
         self._endings += [[token] for token in model.stop_token_ids]
 
     async def generate(self, request: GenerationRequest) -> Generation:
+        self.was_asked = True
         if request.grammar:
             self.was_constrained = True
             return self._follow(self._vocabulary.matcher(request.grammar), request.max_tokens)

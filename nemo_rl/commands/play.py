@@ -29,7 +29,6 @@ class _Switch:
     """An engine that can be exchanged, so that the environments start only once."""
 
     engine: Engine
-    idle_seconds = 0.0
 
     async def generate(self, request: GenerationRequest) -> Generation:
         return await self.engine.generate(request)
@@ -47,6 +46,7 @@ class Rehearsal:
         self._say = say
         self._fixed = FixedReplyEngine(model.files.tokenizer, model.files.info)
         self._switch = _Switch(self._fixed)
+        self._fixed_judge = FixedReplyEngine(judge.files.tokenizer, judge.files.info) if judge else None
 
     async def play(self, train: Prompts, validation: Prompts | None, with_weights: bool) -> None:
         prompts = [train[row] for row in train.first_rows]
@@ -80,13 +80,14 @@ class Rehearsal:
                 return StartedModel(real.model, self._switch, real.workers, real.judge)
             except (InputError, ComponentError) as error:  # No problem for a run on another machine.
                 reason = Finding(f"not played with the real model: {abridged(str(error), 1000)}", "warning")
-        if not judge:
+        if not (judge and self._fixed_judge):
             return StartedModel(self._model, self._switch, reason)
-        stand_in = FixedReplyEngine(judge.files.tokenizer, judge.files.info)
-        return StartedModel(self._model, self._switch, reason, judge.served_by(stand_in, config))
+        return StartedModel(self._model, self._switch, reason, judge.served_by(self._fixed_judge, config))
 
     async def _play_fixed(self, runner: RolloutRunner, prompt: Prompt, has_fixed_judge: bool) -> Finding:
         self._fixed.was_constrained = False
+        if self._fixed_judge:
+            self._fixed_judge.was_asked = False
         env = prompt.env or self._job.config.env
         # A function in TRL's form may count on a whole group.
         count = self._job.config.grpo.num_generations_per_prompt if env.is_one_reply else 1
@@ -103,8 +104,9 @@ class Rehearsal:
             text = f"with a judge that gives a fixed reply, {text}"
         if episode.status != "failed":
             return Finding(f"{row}: {text}")
-        # A reward may well refuse one verdict that it cannot read.
-        return Finding(f"{row}: {text}", "warning" if self._judge else "PROBLEM")
+        # A reward may well refuse one verdict that it cannot read. With the real judge, a real group follows.
+        may_be_the_verdict = self._fixed_judge and (self._fixed_judge.was_asked or not has_fixed_judge)
+        return Finding(f"{row}: {text}", "warning" if may_be_the_verdict else "PROBLEM")
 
     async def _play_real(self, runner: RolloutRunner, prompts: Sequence[Prompt], engines: Replicas) -> None:
         self._switch.engine = engines

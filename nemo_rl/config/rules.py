@@ -28,6 +28,7 @@ def conflicts(config: Config) -> list[str]:
         *_agent(config),
         *_datasets("data.train", config.data.train_datasets, config.env),
         *_datasets("data.validation", config.data.validation_datasets, config.env),
+        *_validation_scoring(config),
         *_judge(config.judge, config.policy),
     ]
 
@@ -44,6 +45,20 @@ def _between_sections(config: Config) -> Iterator[str]:
         yield f"policy.train_global_batch_size: {per_update} does not divide a step's {per_step} episodes"
     if config.loss_fn.force_on_policy_ratio and per_update != per_step:
         yield "loss_fn.force_on_policy_ratio: needs one update a step; set policy.train_global_batch_size=null"
+
+
+def _validation_scoring(config: Config) -> Iterator[str]:
+    """A validation file must not fall back on a default reward that the run uses for nothing else."""
+    env = config.env
+    train = config.data.train_datasets
+    is_default = env.name == "python" and not env.agent and env.reward == EnvConfig().reward
+    if is_default and train and all(each.scoring and each.reward != env.reward for each in train):
+        for dataset in config.data.validation_datasets:
+            if not dataset.scoring:
+                yield (
+                    f"data.validation.data_path: each training dataset says how it is scored, but {dataset.data_path} "
+                    "does not; give it the name of one of them, or a reward, agent or agent_ref"
+                )
 
 
 def _grpo(grpo: GrpoConfig) -> Iterator[str]:

@@ -71,4 +71,4 @@ def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
             yield from _secrets(each, secret)
     elif isinstance(value, str) and secret:
         yield value
-        yield value.removeprefix("Bearer ")
+        yield value.strip().removeprefix("Bearer ")

@@ -34,6 +34,8 @@ class DatasetPrompts:
         self._warned: set[str] = set()
         self._for_agent = for_agent
         self._name = config.name or ""
+        self._columns: set[str] = set()
+        self._has_output_key = bool(config.output_key)
         self._agent_ref = config.agent_ref
         self._format = AgentRowFormat(config) if for_agent else RowFormat(config)
         paths = [path for source in sources for path in find_files(key, source)]
@@ -54,13 +56,15 @@ class DatasetPrompts:
         return [self[index] for index in self._first_of_shape.values()]
 
     def _prompt(self, index: int, row: Row) -> Prompt:
-        prompt = replace(self._format.prompt(index, row), dataset=self._name)
+        prompt = self._format.prompt(index, row)
+        prompt = replace(prompt, dataset=self._name, columns=self._columns, has_output_key=self._has_output_key)
         if self._agent_ref and not agent_of(prompt.data):
             return replace(prompt, data=prompt.data | {"agent_ref": {"name": self._agent_ref}})
         return prompt
 
     def _check(self, index: int, row: Row) -> None:
         prompt = self._prompt(index, row)
+        self._columns.update(row.values)
         if self._for_agent:
             return
         agent = agent_of(prompt.data)

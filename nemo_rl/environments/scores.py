@@ -29,15 +29,15 @@ def with_reward(outcome: Outcome, value: Any, who: str) -> Outcome:
     return replace(outcome, reward=sum(numbers.values()), rewards=numbers, summed=summed, info=info)
 
 
-def with_part(outcome: Outcome, value: Any, function: str, functions: Collection[str]) -> Outcome:
-    """Add what one of a list's `functions` returned. An entry whose name is taken is called `FUNCTION/NAME`."""
+def with_part(outcome: Outcome, value: Any, function: str, reserved: Collection[str]) -> Outcome:
+    """Add what one function of a list returned. An entry whose name is taken or `reserved` is `FUNCTION/NAME`."""
     if _does_not_apply(value):
         return outcome
     own = with_reward(Outcome([], 0.0), value, f"the reward function {function}")
     require_finite(function, own.reward)
     # An entry that is summed may have its own function's name. The weight of that name is then the entry's alone.
     has_namesake = function in own.summed
-    taken = {*outcome.rewards, *outcome.info, *functions} - ({function} if has_namesake else set())
+    taken = {*outcome.rewards, *outcome.info, *reserved} - ({function} if has_namesake else set())
 
     def unique(name: str) -> str:
         return f"{function}/{name}" if name in taken else name

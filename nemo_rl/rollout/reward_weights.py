@@ -16,8 +16,9 @@ class RewardWeights:
 
     def __init__(self, env: EnvConfig, grpo: GrpoConfig) -> None:
         self._weights = env.reward_weights
-        self._needs_parts = grpo.adv_estimator.name == "gdpo" and len(env.reward_functions) < 2
-        self._until_review = grpo.num_prompts_per_step * grpo.num_generations_per_prompt  # rewards for training
+        self._is_gdpo = grpo.adv_estimator.name == "gdpo"
+        self._needs_parts = self._is_gdpo and len(env.reward_functions) < 2
+        self._until_review = grpo.in_flight  # In async, the first to arrive may all be of the quickest dataset.
         self._num_rewards = 0
         self._summed: set[str] = set()  # the parts that have been in a sum, and their functions
         self._parts: set[str] = set()  # as gdpo sees them
@@ -32,7 +33,9 @@ class RewardWeights:
         }
 
     def apply(self, outcome: Outcome, for_training: bool) -> Outcome:
-        """Return the outcome with its weighted reward. After one step's worth, the parts seen are reviewed."""
+        """Return the outcome with its weighted reward. After the first steps' worth, the parts seen are reviewed."""
+        if outcome.agent and outcome.rewards and not (outcome.summed or outcome.masked):
+            self._refuse_components(outcome)
         self._num_rewards += 1
         self._summed.update(outcome.summed, outcome.summed.values())
         self._logged.update(outcome.rewards)
@@ -61,6 +64,15 @@ class RewardWeights:
     def report_unused(self) -> None:
         if text := self.take_report():
             log.warning("%s.", text)
+
+    def _refuse_components(self, outcome: Outcome) -> None:
+        """Some of such a verifier's rewards are the sum by chance, and those alone would be weighted or compared."""
+        if self._is_gdpo or self._weights.keys() & outcome.rewards.keys():
+            key = "grpo.adv_estimator.name" if self._is_gdpo else "env.reward_weights"
+            raise InputError(
+                f"{key}: needs reward_components that add up to the reward, but {outcome.agent} gave "
+                f"{outcome.reward:g} for {dict(outcome.rewards)}. Have its verifier return their sum"
+            )
 
     def require_parts(self) -> None:
         if self._needs_parts and len(self._parts) == 1:

@@ -10,11 +10,16 @@ from contextlib import AsyncExitStack
 import psutil
 import pytest
 
+from nemo_rl.algorithm.advantages import with_step_advantages
+from nemo_rl.config.rules import conflicts
+from nemo_rl.data.prompts import load_prompts
+from nemo_rl.environments.gym.result import read_result
 from nemo_rl.environments.python.environment import PythonEnvironment
 from nemo_rl.errors import InputError
 from nemo_rl.rollout.penalties import Penalties
+from nemo_rl.rollout.reward_weights import RewardWeights
 from nemo_rl.rollout.runner import RolloutRunner, RunLength
-from nemo_rl.types import Prompt
+from nemo_rl.types import Episode, Group, Prompt
 from tests.rig.configs import make_children, make_config
 from tests.rig.scripted import serve, spell, user
 
@@ -111,7 +116,7 @@ async def test_each_function_of_a_list_is_a_part(start, tmp_path):
     for first, second, reward, parts in [
         (1, 2, 7, {"first": 1, "second": 2}),
         (None, 2, 6, {"second": 2}),
-        ({"score": None, "a": 1}, 0, 0, {"second": 0}),
+        ({"score": None, "c": 1}, 0, 0, {"second": 0}),
         ({"score": 1, "acc": 5}, {"score": 2, "acc": 6}, 7, {"first": 1, "acc": 5, "second": 2, "second/acc": 6}),
         (1, {"a": 1, "b": 2}, 1 + 3 * (10 + 2), {"first": 1, "second": 3, "a": 1, "b": 2}),
         ({"second": 4}, {"second": 1, "b": 2}, 4 + 3 + 2, {"first": 4, "first/second": 4, "second": 1, "b": 2}),
@@ -293,3 +298,60 @@ async def test_verls_form_gives_what_it_gives_when_called_directly(start, tmp_pa
     assert rewards.notes[-2:] == [["sums", "7", added], ["sums", [1], added]]
     [episode] = await rewards.play(["a"], {"label": "7"})
     assert episode.status == "failed" and "needs a ground_truth" in episode.error
+
+
+def gyms(reward, **parts):
+    return read_result({"reward": reward, "response": {"output": []}, "reward_components": parts}, "mine", False)
+
+
+@pytest.mark.parametrize("settings", [{"env.reward_weights.right": 2}, {"grpo.adv_estimator.name": "gdpo"}], ids=str)
+def test_components_that_add_up_only_by_chance_are_neither_weighted_nor_compared(settings):
+    plain, config = make_config(), make_config(settings)
+    assert RewardWeights(plain.env, plain.grpo).apply(gyms(1, right=1, tidy=1), True).reward == 1
+    with pytest.raises(InputError, match="add up to the reward, but mine gave 1 for"):
+        RewardWeights(config.env, config.grpo).apply(gyms(1, right=1, tidy=1), True)
+
+
+def test_gdpo_refuses_a_plain_number_beside_parts():
+    in_parts = Episode("ok", reward=1, rewards={"a": 1, "b": 0}, part_weights={"a": 1, "b": 1})
+    group = Group(0, 7, 0, (Episode("ok", reward=-1), in_parts))
+    with pytest.raises(InputError, match="in row 7 some rewards have parts"):
+        with_step_advantages([group], make_config({"grpo.adv_estimator.name": "gdpo"}).grpo)
+
+
+def test_in_async_the_parts_are_reviewed_once_a_whole_step_must_have_arrived():
+    step = {"grpo.num_prompts_per_step": 2, "grpo.num_generations_per_prompt": 2, "grpo.async_grpo.enabled": True}
+    config = make_config(step, {"grpo.adv_estimator.name": "gdpo"})
+    weights = RewardWeights(config.env, config.grpo)
+    outcomes = [gyms(1)] * 4 + [gyms(1, a=1, b=0)] * 4
+    assert [weights.apply(outcome, True).reward for outcome in outcomes] == [1] * 8
+
+
+@both_places
+async def test_an_entry_keeps_its_name_on_a_row_that_the_earlier_function_does_not_score(start):
+    rewards = await start(RETURNS, ["first", "second"])
+    for first in ({"x": 1}, None):
+        [episode] = await rewards.play(["a"], {"first": first, "second": {"x": 5}})
+        assert episode.rewards["second/x"] == 5
+
+
+@both_places
+async def test_the_other_forms_see_the_datasets_columns_and_its_output_key(start, tmp_path):
+    rows = [{"prompt": "a", "gold": "1", "tests": "t"}, {"prompt": "b", "gold": "2", "ground_truth": "3"}]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = {"data.train.data_path": str(tmp_path / "rows.jsonl"), "data.train.output_key": "gold"}
+    prompts, _ = load_prompts(make_config(data).data)
+    source = """
+        def trl(completions, tests, **_): return [10 * (each is None) for each in tests]
+        def verl(data_source, solution_str, ground_truth, extra_info): return float(ground_truth)
+    """
+    rewards = await start(source, ["trl", "verl"])
+    [episode] = await rewards.runner.play(prompts[1], 0, 1)
+    assert episode.rewards == {"trl": 10, "verl": 2}
+
+
+def test_a_validation_file_does_not_fall_back_on_the_default_reward():
+    train = {"data.train.data_path": [{"data_path": "a.jsonl", "reward": "mine.py:score", "name": "a"}]}
+    [refusal] = conflicts(make_config(train, {"data.validation.data_path": "held_out.jsonl"}))
+    assert "held_out.jsonl does not" in refusal
+    assert not conflicts(make_config(train, {"data.validation.data_path": "b.jsonl", "data.validation.name": "a"}))

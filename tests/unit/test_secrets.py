@@ -38,3 +38,8 @@ def test_children_inherit_only_an_allow_list_that_the_user_can_extend(monkeypatc
     config = make_config({"cluster.pass_env": ["MY_*"]})
     env = make_children(config).env
     assert {"HF_HOME", "MY_KEY", "PATH"} <= env.keys() and not {"HF_TOKEN", "AWS_REGION", "WANDB_API_KEY"} & env.keys()
+
+
+def test_a_key_is_masked_as_it_is_sent_without_the_newline_of_its_file():
+    config = make_config({"judge": {"model_name": "m", "url": "http://127.0.0.1:1/v1", "api_key": "made-up-123456\n"}})
+    assert "123456" not in Redactor(config)("Incorrect key: made-up-123456.")

@@ -99,7 +99,7 @@ def _verl_keywords(inputs: Json) -> Json:
     return {
         "data_source": row.get("data_source", inputs["dataset"]),
         "solution_str": inputs["text"],
-        "ground_truth": _ground_truth(row),
+        "ground_truth": row["answer"] if inputs["has_output_key"] else _ground_truth(row),
         "extra_info": {**_object_in(row, "extra_info"), "num_turns": 2, "rollout_reward_scores": {}},
     }
 

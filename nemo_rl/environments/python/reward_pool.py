@@ -63,6 +63,7 @@ class RewardPool:
         self._timeout_s = timeout_s
         self._redact = redact
         self._parts = [function.part for function in functions if function.part]
+        self._entries: list[set[str]] = [set() for _ in functions]  # of the dicts that each has returned
         self._for_replies = [function for function in functions if function.form != "trl"]
         self._for_groups = [function for function in functions if function.form == "trl"]
 
@@ -80,6 +81,7 @@ class RewardPool:
 
     async def _score_alone(self, prompt: Prompt, outcome: Outcome) -> Outcome:
         inputs = {"text": outcome.text, "row": prompt.data, "dataset": prompt.dataset}
+        inputs["has_output_key"] = prompt.has_output_key
         values = await self._call_each(self._for_replies, inputs)
         for function, value in zip(self._for_replies, values, strict=True):
             outcome = self._with_value(outcome, function, value)
@@ -89,7 +91,7 @@ class RewardPool:
         inputs = {
             "texts": [outcome.text for outcome in outcomes],
             "token_ids": [outcome.turns[-1].generation.token_ids for outcome in outcomes],
-            "row": rollout.prompt.data,
+            "row": dict.fromkeys(rollout.prompt.columns) | rollout.prompt.data,  # as in a Hugging Face `Dataset`
             "messages": rollout.prompt.params["input"],
             "state": astuple(rollout.state),
         }
@@ -112,10 +114,17 @@ class RewardPool:
     def _with_value(self, outcome: Outcome, function: LoadedFunction, value: Any) -> Outcome:
         try:
             if function.part:
-                return with_part(outcome, value, function.part, self._parts)
+                return with_part(outcome, value, function.part, self._names_taken_from(function, value))
             return with_reward(outcome, value, str(function))
         except RolloutError as error:
             raise RolloutError(self._redact(str(error))) from None
+
+    def _names_taken_from(self, function: LoadedFunction, value: Any) -> set[str]:
+        """An entry that an earlier function has ever returned stays its own, also on a row that it does not score."""
+        if isinstance(value, dict):
+            self._entries[function.index].update(name for name, entry in value.items() if entry is not None)
+        in_order = [*self._for_replies, *self._for_groups]
+        return set(self._parts).union(*(self._entries[each.index] for each in in_order[: in_order.index(function)]))
 
     def _require_part(self, outcome: Outcome) -> Outcome:
         if self._parts and not outcome.summed:
