@@ -86,7 +86,7 @@ async def simulated_ranks(config: Config, count: int, replica_ranks: int, store_
         actors: list[Any] = [ray.remote(SimulatedRanks).remote() for _ in range(ACTORS)]
         await asyncio.gather(*(actor.call.remote("update", []) for actor in actors))
         handles = [RankHandle(f"rank {rank}", Place(0), actors[rank % ACTORS].call.remote) for rank in range(count)]
-        yield Ranks(handles, count // replica_ranks, replica_ranks, RayCluster([], [], children, 60).share)
+        yield Ranks(handles, count // replica_ranks, replica_ranks, RayCluster([], [], children, 60, {}).share)
     finally:
         ray.shutdown()
         await local_ray.close()
