@@ -202,6 +202,7 @@ def test_what_an_agent_would_ignore_is_refused(override, message):
 
 def test_a_table_for_an_agent_needs_no_prompt_column(tmp_path):
     (tmp_path / "rows.csv").write_text("\nCity;Gold\nOslo, Norway;7\n")
-    config = make_config({"data.train.data_path": str(tmp_path / "rows.csv"), "data.train.output_key": "gold"})
+    data = {"data.train.data_path": str(tmp_path / "rows.csv"), "data.train.output_key": "gold"}
+    config = make_config(data, {"env.agent": "agent.py:play"})
     [prompt], _ = load_prompts(config.data, config.env)
     assert prompt.data == {"city": "Oslo, Norway", "gold": "7", "answer": "7"}

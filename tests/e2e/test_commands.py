@@ -76,6 +76,7 @@ def test_a_sweep_gives_each_combination_its_own_folders():
     assert len({c.logger.log_dir for c in configs}) == len({c.checkpointing.checkpoint_dir for c in configs}) == 4
 
 
+@pytest.mark.slow
 def test_multirun_trains_each_and_the_report_shows_them(tmp_path, tiny_model):
     run = Experiment(tmp_path, tiny_model, {"grpo.seed": "1,2"})
     assert command("train", "--multirun", "--config", "grpo", *run.overrides())[0] == 0

@@ -168,6 +168,7 @@ async def test_a_rows_tools_variables_and_prefill_reach_the_prompt_through_gym(t
     assert prefill.endswith("assistant\nWell,")
 
 
+@pytest.mark.slow
 def test_a_real_run_ignores_a_folder_called_nemo_gym_keeps_secrets_and_survives_a_server(tmp_path, tiny_model):
     seen = tmp_path / "seen"
     rows = [{"prompt": f"Row {n}", "log": str(seen), "x": {"n": [n, None]}} for n in range(999)]

@@ -64,6 +64,7 @@ def test_a_sync_run_that_is_killed_at_any_moment_ends_as_an_unbroken_one(tmp_pat
     assert torch.equal(*(oracle.flat(oracle.load(run.saves / "step_14/model")) for run in (whole, broken)))
 
 
+@pytest.mark.slow
 def test_an_async_run_that_is_stopped_and_killed_trains_each_row_once_an_epoch(tmp_path, tiny_model):
     rows = [{"prompt": f"Row {n}", "sleep": 0.5 if n % 5 == 0 else 0.05} for n in range(24)]
     settings = {**ASYNC, "grpo.max_num_epochs": 2, "grpo.max_num_steps": 99, "checkpointing.save_period": 4}

@@ -47,11 +47,11 @@ def offline(tmp_path_factory):
         patch.setattr(sys, "argv", ["nemo-rl", "train", f"env.key={SECRETS['command line']}"])
         close = WandbSink.close
 
-        def spying_close(sink):
+        def spying_close(sink, has_failed):
             services.extend(
                 (child, child.cmdline()) for child in psutil.Process().children() if "wandb" in child.name()
             )
-            close(sink)
+            close(sink, has_failed)
 
         patch.setattr(WandbSink, "close", spying_close)
         asyncio.run(record_run(root / "run", 2, SETTINGS, play=play, extra=watch))
