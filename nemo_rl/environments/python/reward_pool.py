@@ -80,8 +80,12 @@ class RewardPool:
         return outcome.reward
 
     async def _score_alone(self, prompt: Prompt, outcome: Outcome) -> Outcome:
-        inputs = {"text": outcome.text, "row": prompt.data, "dataset": prompt.dataset}
-        inputs["has_output_key"] = prompt.has_output_key
+        inputs = {
+            "text": outcome.text,
+            "row": prompt.data,
+            "dataset": prompt.dataset,
+            "has_output_key": prompt.has_output_key,
+        }
         values = await self._call_each(self._for_replies, inputs)
         for function, value in zip(self._for_replies, values, strict=True):
             outcome = self._with_value(outcome, function, value)
