@@ -147,6 +147,9 @@ def step_times(curves: Mapping[str, Curve]) -> Json | None:
         return np.nan_to_num([by_step.get(step, 0.0) for step in steps], posinf=0.0, neginf=0.0)
 
     parts = {phase: seconds(f"timing/train/{phase}") for phase in _PHASES}
+    # Training may overlap generation, which then counts only for as long as the trainer had nothing to do.
+    idle = seconds(_STEP_TIME) - parts["policy_training"] - parts["weight_sync"]
+    parts["generation"] = np.minimum(parts["generation"], np.maximum(idle, 0))
     parts["other"] = np.maximum(seconds(_STEP_TIME) - sum(parts.values()), 0)
     parts["validation"] = seconds("timing/validation/total_validation_time")
     return bars(steps, parts)

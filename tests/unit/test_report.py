@@ -80,6 +80,13 @@ async def test_time_is_split_into_phases_that_add_up(tmp_path):
     assert times["parts"]["validation"] == [0, 7, 0]
 
 
+async def test_training_that_overlaps_generation_is_not_counted_twice(tmp_path):
+    seconds = {"total_step_time": 20, "generation": 18.5, "policy_training": 8.5, "weight_sync": 0.5}
+    overlapped = {f"timing/train/{name}": value for name, value in seconds.items()}
+    totals = reported(await record_run(tmp_path / "run", 1, extra=lambda step: overlapped))["times"]["totals"]
+    assert totals == {"generation": 11, "policy_training": 8.5, "weight_sync": 0.5, "other": 0, "validation": 0}
+
+
 async def test_the_account_is_whole_without_rollout_files(tmp_path):
     played = []
 
