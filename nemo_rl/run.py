@@ -113,7 +113,8 @@ class Run(Job):
         length = RunLength(
             self._planned_steps(start), config.grpo.num_prompts_per_step / self._prompts.mix.places_in(1)
         )
-        runner, started = await start_rollouts(self, start_model, [self._validation, self._prompts], length)
+        data = [self._validation, self._prompts]
+        runner, started = await start_rollouts(self, start_model, data, length, self._prompts.names())
         log.info("Ready after %.0f s, at step %d.", time.monotonic() - self._start_time, start.step)
         await self._train(started, runner, sampler, checkpoints)
         log.info("The logs are in %s.", config.logger.log_dir)

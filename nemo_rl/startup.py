@@ -71,6 +71,7 @@ async def start_rollouts[W](
     start_model: Callable[[], Awaitable[StartedModel[W]]],
     data: Sequence[Prompts | None],
     length: RunLength | None = None,
+    trained_datasets: Sequence[str] = (),
 ) -> tuple[RolloutRunner, StartedModel[W]]:
     """Start the environments that `data` needs and the job's model, and join them by a gateway."""
     config = job.config
@@ -117,6 +118,7 @@ async def start_rollouts[W](
     _, started = await both(together(*gym), serve())
     router = EnvironmentRouter(environments)
     penalties = Penalties(config.reward_penalties, config.env.nemo_gym, config.grpo, started.model.chat_format.codec)
-    runner = RolloutRunner(router, penalties, config.env, config.grpo, config.policy.max_new_tokens, length)
+    max_new_tokens = config.policy.max_new_tokens
+    runner = RolloutRunner(router, penalties, config.env, config.grpo, max_new_tokens, length, trained_datasets)
     job.stack.callback(runner.weights.report_unused)  # The job may end before a step's rewards have arrived.
     return runner, started

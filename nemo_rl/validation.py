@@ -28,11 +28,10 @@ def has_reached_target(config: GrpoConfig, metrics: Mapping[str, float]) -> bool
 
 
 def warn_of_unplayed_datasets(config: GrpoConfig, prompts: Prompts) -> None:
-    """Warn if `max_val_samples`, which takes the first rows, never gets to the last dataset."""
-    last = prompts.dataset_of(len(prompts) - 1)
-    last_played = prompts.dataset_of(min(config.max_val_samples or len(prompts), len(prompts)) - 1)
-    if last != last_played:
-        log.warning("grpo.max_val_samples: the first rows end in %s, so later datasets are not scored.", last_played)
+    """Warn if `max_val_samples`, which takes the first rows, never gets to a dataset."""
+    played = prompts.names(config.max_val_samples)
+    if unplayed := [name or "the rest" for name in prompts.names() if name not in played]:
+        log.warning("grpo.max_val_samples: the first rows end before %s, which goes unscored.", ", ".join(unplayed))
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,10 @@ class Prompts:
         selection, _ = self._locate(index)
         return selection.config.name or ""
 
+    def names(self, num_rows: int | None = None) -> list[str]:
+        """Name the datasets, or those that the first `num_rows` rows reach."""
+        return list(dict.fromkeys(self.dataset_of(row) for row in self.first_rows if row < (num_rows or len(self))))
+
     def by_environment(self) -> list[tuple[EnvConfig, "Prompts"]]:
         """Give each environment with the rows that it plays. These are numbered anew."""
         found: dict[str, list[_Selection]] = {}

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from nemo_rl.config.schema import EnvConfig, GrpoConfig
@@ -14,11 +15,13 @@ log = logging.getLogger(__name__)
 class RewardWeights:
     """Weights the parts of each reward. Their names are known only once rewards arrive, so it keeps those it sees."""
 
-    def __init__(self, env: EnvConfig, grpo: GrpoConfig) -> None:
+    def __init__(self, env: EnvConfig, grpo: GrpoConfig, datasets: Collection[str] = ()) -> None:
+        """`datasets` are the names of those that are trained."""
         self._weights = env.reward_weights
         self._is_gdpo = grpo.adv_estimator.name == "gdpo"
         self._needs_parts = self._is_gdpo and len(env.reward_functions) < 2
         self._until_review = grpo.in_flight  # In async, the first to arrive may all be of the quickest dataset.
+        self._unseen_datasets = set(datasets)  # One of little weight may have no row in the first steps.
         self._num_rewards = 0
         self._summed: set[str] = set()  # the parts that have been in a sum, and their functions
         self._parts: set[str] = set()  # as gdpo sees them
@@ -32,8 +35,8 @@ class RewardWeights:
             for part, function in outcome.summed.items()
         }
 
-    def apply(self, outcome: Outcome, for_training: bool) -> Outcome:
-        """Return the outcome with its weighted reward. After the first steps' worth, the parts seen are reviewed."""
+    def apply(self, outcome: Outcome, for_training: bool, dataset: str = "") -> Outcome:
+        """Return the outcome with its weighted reward. The parts are reviewed once enough rewards have arrived."""
         if outcome.agent and outcome.rewards and not (outcome.summed or outcome.masked):
             self._refuse_components(outcome)
         self._num_rewards += 1
@@ -42,7 +45,8 @@ class RewardWeights:
         self._parts.update(outcome.summed or ["reward"])
         if for_training:
             self._until_review -= 1
-            if not self._until_review:
+            self._unseen_datasets.discard(dataset)
+            if self._until_review <= 0 and not self._unseen_datasets:
                 self.report_unused()
                 self.require_parts()
         if not (self._weights and outcome.summed):

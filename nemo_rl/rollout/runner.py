@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from nemo_rl.algorithm.rewards import shape_reward
@@ -42,9 +42,10 @@ class RolloutRunner:
         grpo: GrpoConfig,
         max_new_tokens: int,
         length: RunLength | None = None,
+        datasets: Collection[str] = (),
     ) -> None:
-        """`length` is None where nothing is trained."""
-        self.weights = RewardWeights(env, grpo)
+        """`length` and `datasets` are those of the training, if there is any."""
+        self.weights = RewardWeights(env, grpo, datasets)
         self._length = length or RunLength(grpo.max_num_steps)
         self._environment = environment
         self._penalties = penalties
@@ -155,7 +156,7 @@ class RolloutRunner:
     def _score(self, rollout: Rollout, outcome: Outcome) -> Episode:
         if outcome.truncated and not outcome.turns:  # Gym has its verifier score an empty reply.
             raise ContextOverflowError("the agent's first call was refused")
-        outcome = self.weights.apply(outcome, rollout.for_training)
+        outcome = self.weights.apply(outcome, rollout.for_training, rollout.prompt.dataset)
         if not abs(outcome.reward) < _LARGEST_REWARD:  # Written with `not`, so that NaN fails too.
             raise RolloutError(f"the reward is {outcome.reward}")
         verdict = self._penalties.judge(rollout.prompt, outcome)

@@ -327,6 +327,17 @@ def test_in_async_the_parts_are_reviewed_once_a_whole_step_must_have_arrived():
     assert [weights.apply(outcome, True).reward for outcome in outcomes] == [1] * 8
 
 
+def test_the_parts_are_not_reviewed_until_a_light_dataset_has_had_a_turn(caplog):
+    step = {"grpo.num_prompts_per_step": 2, "grpo.num_generations_per_prompt": 2}
+    config = make_config(step, {"grpo.adv_estimator.name": "gdpo", "env.reward_weights": {"a": 3}})
+    with_parts, without = (RewardWeights(config.env, config.grpo, ["heavy", "light"]) for _ in range(2))
+    for weights in [with_parts, without] * 20:
+        weights.apply(gyms(1), True, "heavy")
+    assert with_parts.apply(gyms(1, a=1, b=0), True, "light").reward == 3 and not caplog.text
+    with pytest.raises(InputError, match="gdpo needs a reward of two or more parts"):
+        without.apply(gyms(1), True, "light")
+
+
 @both_places
 async def test_an_entry_keeps_its_name_on_a_row_that_the_earlier_function_does_not_score(start):
     rewards = await start(RETURNS, ["first", "second"])

@@ -99,4 +99,17 @@ def test_the_target_is_reached_at_its_threshold(name):
 def test_a_limit_on_the_rows_that_leaves_a_dataset_out_draws_a_warning(caplog, rows, warns):
     config = load_config("tutorial", [f"grpo.max_val_samples={rows}"])
     warn_of_unplayed_datasets(config.grpo, load_prompts(config.data, config.env)[1])
-    assert ("the first rows end in things" in caplog.text) == warns
+    assert ("the first rows end before" in caplog.text) == warns
+
+
+def test_a_dataset_that_is_left_out_between_two_of_one_name_draws_the_warning(caplog, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text('{"prompt": "?"}\n' * 20)
+    train = {
+        "data_path": [{"data_path": str(tmp_path / f"{name}.jsonl")} for name in "ab"],
+        "split_validation_size": 0.25,
+    }
+    validation = {"data_path": str(tmp_path / "a.jsonl"), "name": "a"}
+    config = make_config({"data.train": train, "data.validation": validation, "grpo.max_val_samples": 5})
+    warn_of_unplayed_datasets(config.grpo, load_prompts(config.data)[1])
+    assert "the first rows end before b," in caplog.text
