@@ -40,8 +40,13 @@ def evaluate(config: Config, redact: Redactor, checkpoint: Path | None, samples:
     """Play the validation rows, or else the training rows, with engines alone, and print a summary as JSON."""
     if samples is not None and samples < 1:
         raise InputError("--samples: must be at least 1")
+    model = config.policy.model_name
+    if checkpoint:
+        model = _model_of(checkpoint, "--checkpoint")
+    elif origin := config.checkpointing.resume_from:
+        model = _model_of(Path(origin), "checkpointing.resume_from")
     changes = {
-        "policy.model_name": _model_of(checkpoint) if checkpoint else config.policy.model_name,
+        "policy.model_name": model,
         "grpo.val_num_generations_per_prompt": samples or config.grpo.val_num_generations_per_prompt,
         "logger.log_dir": str(Path(config.logger.log_dir, "eval")),
         **WITHOUT_TRAINER,
@@ -101,7 +106,7 @@ def _summary(groups: Sequence[Group], scoring: Scoring) -> Json:
     return {"mean_reward": fmean(means) if means else None, **dict.fromkeys(leading), **scores}
 
 
-def _model_of(checkpoint: Path) -> str:
+def _model_of(checkpoint: Path, key: str) -> str:
     """Return the model folder of a `step_N/`, or of the latest one in a folder of checkpoints."""
     if (checkpoint / "config.json").is_file():  # It is the `model/` itself.
         return str(checkpoint)
@@ -109,5 +114,5 @@ def _model_of(checkpoint: Path) -> str:
     if steps:
         checkpoint /= f"step_{steps[-1]}"
     if not (checkpoint / "model").is_dir():
-        raise InputError(f"--checkpoint: {checkpoint} has neither a model/ nor a step_N/")
+        raise InputError(f"{key}: {checkpoint} has neither a model/ nor a step_N/")
     return str(checkpoint / "model")

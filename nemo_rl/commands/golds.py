@@ -10,7 +10,7 @@ from nemo_rl.data.prompts import Prompts
 from nemo_rl.environments.python.reward_pool import RewardPool
 from nemo_rl.errors import RolloutError
 from nemo_rl.maths.gold import answer_cell, gold_of
-from nemo_rl.types import Json, Prompt
+from nemo_rl.types import Prompt
 
 _TIME_LIMIT_S = 60
 _MOST_ROWS = 100_000
@@ -46,7 +46,7 @@ async def count_unrewarded_golds(prompts: Prompts, rewards: RewardPool, shipped:
         for index in indices:
             prompt = prompts[index]
             if shipped or answer_cell(prompt.data) is not None:
-                if not await _rewards_gold(rewards, prompt.data):
+                if not await _rewards_gold(rewards, prompt):
                     count.unrewarded.append(prompt)
                 count.tried += 1
 
@@ -56,14 +56,14 @@ async def count_unrewarded_golds(prompts: Prompts, rewards: RewardPool, shipped:
     return count
 
 
-async def _rewards_gold(rewards: RewardPool, row: Json) -> bool:
+async def _rewards_gold(rewards: RewardPool, prompt: Prompt) -> bool:
     """Whether the row's answer earns at least 1 in any of the usual forms, since a function may want just one."""
-    cell = answer_cell(row)
+    cell = answer_cell(prompt.data)
     if cell is None:
         return False
-    gold = gold_of(row)
+    gold = gold_of(prompt.data)
     for reply in dict.fromkeys([f"\\boxed{{{gold}}}", f"Answer: {gold}", gold, cell]):
         with suppress(RolloutError):
-            if await rewards.score(reply, row) >= 1:
+            if await rewards.score(reply, prompt) >= 1:
                 return True
     return False

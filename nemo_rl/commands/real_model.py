@@ -2,6 +2,7 @@
 
 import importlib.util
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 from nemo_rl.commands.engines_alone import WITHOUT_TRAINER, start_engines_alone
 from nemo_rl.concurrency import in_thread
@@ -33,6 +34,10 @@ async def start_real_model(
         "grpo.num_prompts_per_step": 1,
     }
     config = config.changed(WITHOUT_TRAINER | one_engine)
+    if origin := config.checkpointing.resume_from:
+        if not Path(origin, "model").is_dir():
+            raise InputError(f"checkpointing.resume_from: {origin} has no model/")
+        config = config.changed({"policy.model_name": str(Path(origin, "model"))})
     cluster = await reserve_cluster(config.cluster, config.policy, children, cleanup)
     for gpu in cluster.nodes[0].gpus:
         if gpu.free < _FREE_SHARE * gpu.total and not config.cluster.gpu_memory_gib:

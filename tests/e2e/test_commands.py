@@ -5,6 +5,7 @@ import json
 import statistics
 import subprocess
 import sys
+from contextlib import AsyncExitStack
 from functools import partial
 
 import pytest
@@ -13,11 +14,13 @@ import yaml
 import nemo_rl
 from nemo_rl.commands.check import check
 from nemo_rl.commands.evaluate import evaluate, summarise
+from nemo_rl.commands.real_model import start_real_model
 from nemo_rl.config.compose import load_config
 from nemo_rl.config.secrets import Redactor
 from nemo_rl.config.sweep import load_sweep
 from nemo_rl.shipped import recipe_names
 from nemo_rl.types import Episode, Group
+from tests.rig.configs import make_children
 from tests.rig.launch import Experiment, read_lines
 from tests.rig.models import make_model
 
@@ -135,6 +138,19 @@ def test_eval_scores_every_row_with_the_checkpoints_weights(tmp_path, tiny_model
     assert [(each["num_samples"], each["num_rows"]) for each in results] == [(15, 5)] * 2
     assert results[1]["model"].endswith("step_7/model") and results[0]["mean_reward"] != results[1]["mean_reward"]
     assert len(read_lines(tmp_path / "seen")) == 30 and not run.metrics
+    next_stage = config.changed({"checkpointing.resume_from": str(run.saves / "step_7")})
+    assert evaluate(next_stage, Redactor(config), None, samples=3) == 0
+    assert json.loads(capsys.readouterr().out) == results[1]
+
+
+async def test_check_plays_a_later_stage_with_the_weights_that_it_starts_from(tmp_path, tiny_model):
+    config = Experiment(tmp_path, tiny_model, {"checkpointing.resume_from": str(tmp_path / "step_7")}).config()
+    async with AsyncExitStack() as cleanup:
+        with pytest.raises(nemo_rl.InputError, match="step_7 has no model/"):
+            await start_real_model(config, 0, make_children(config), cleanup)
+        make_model(tmp_path / "step_7/model", seed=5)
+        started = await start_real_model(config, 0, make_children(config), cleanup)
+    assert started.model.files.info.path == str(tmp_path / "step_7/model")
 
 
 @pytest.mark.parametrize(
@@ -178,3 +194,13 @@ def test_check_counts_the_rows_whose_own_gold_earns_less_than_1(tmp_path, tiny_m
     assert check(run.config(), Redactor(run.config()), no_weights=True) == 0
     last = capsys.readouterr().out.splitlines()[-1]
     assert last.startswith(line) and ".jsonl:" in last
+
+
+def test_check_tries_a_gold_with_its_datasets_name(tmp_path, tiny_model, capsys):
+    source = "def score(data_source, solution_str, ground_truth, extra_info):\n    return data_source == 'sums'\n"
+    (tmp_path / "mine.py").write_text(source)
+    settings = {"env.reward": f"{tmp_path}/mine.py:score", "data.train.name": "sums"}
+    config = Experiment(tmp_path, tiny_model, settings, [{"prompt": "Hi", "answer": "4"}] * 3).config()
+    assert check(config, Redactor(config), no_weights=True) == 0
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith("ok") and "gold" in last

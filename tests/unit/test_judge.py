@@ -222,6 +222,6 @@ async def test_each_form_of_reward_function_gets_a_client(tmp_path):
         assert outcome.rewards == {"verl": 2, "trl": 2}
 
         pool = await start("own")
-        assert await pool.score("", {}) == 2
+        assert await pool.score("", Prompt(0, {}, {})) == 2
         with pytest.raises(RolloutError, match=r"a call to the judge failed.*top_logprobs"):
-            await pool.score("", {"top_logprobs": 3})
+            await pool.score("", Prompt(0, {"top_logprobs": 3}, {}))

@@ -18,6 +18,7 @@ from nemo_rl.environments.python import process_pool
 from nemo_rl.environments.python.pickling import pickle_function
 from nemo_rl.environments.python.reward_pool import start_reward_pool
 from nemo_rl.errors import InputError, RolloutError
+from nemo_rl.types import Prompt
 from tests.rig.configs import make_children, make_config
 
 CORES = 2
@@ -41,7 +42,7 @@ async def start(tmp_path, monkeypatch):
 
 
 def score_all(pool, rows):
-    return asyncio.gather(*(pool.score("", row) for row in rows), return_exceptions=True)
+    return asyncio.gather(*(pool.score("", Prompt(0, row, {})) for row in rows), return_exceptions=True)
 
 
 async def until(condition):
@@ -101,7 +102,7 @@ async def test_an_async_client_keeps_its_event_loop(start, echo_port):
             return float(await streams[0].readline())
     """
     pool = await start(source, max_processes=1)
-    assert [await pool.score("", {"n": n}) for n in range(3)] == [0, 1, 2]
+    assert [await pool.score("", Prompt(0, {"n": n}, {})) for n in range(3)] == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -239,8 +240,8 @@ async def test_an_async_call_that_hangs_blocks_or_dies_costs_its_neighbours_noth
 async def test_a_cancelled_call_never_gives_its_reward_to_the_next(start):
     pool = await start("def score(text, row):\n    time.sleep(0.2)\n    return row['n']", max_processes=1)
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(pool.score("", {"n": 1}), 0.05)
-    assert await pool.score("", {"n": 2}) == 2
+        await asyncio.wait_for(pool.score("", Prompt(0, {"n": 1}, {})), 0.05)
+    assert await pool.score("", Prompt(0, {"n": 2}, {})) == 2
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
@@ -290,7 +291,7 @@ async def test_a_decorator_may_supply_a_parameter(start):
         @with_bonus
         def score(text, row, bonus): return bonus
     """)
-    assert await pool.score("", {}) == 5
+    assert await pool.score("", Prompt(0, {}, {})) == 5
 
 
 @pytest.mark.parametrize(

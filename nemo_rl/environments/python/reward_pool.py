@@ -74,9 +74,9 @@ class RewardPool:
             return replace(outcome, score_group=partial(self._score_group, rollout))
         return self._require_part(outcome)
 
-    async def score(self, text: str, row: Json) -> float:
+    async def score(self, text: str, prompt: Prompt) -> float:
         """Return the unweighted reward of a text that no model wrote. Functions in TRL's form have no say in it."""
-        outcome = await self._score_alone(Prompt(0, row, {}), Outcome([], 0.0, text=text))
+        outcome = await self._score_alone(prompt, Outcome([], 0.0, text=text))
         return outcome.reward
 
     async def _score_alone(self, prompt: Prompt, outcome: Outcome) -> Outcome:
