@@ -143,7 +143,7 @@ LACKING: dict[str, tuple[Any, str]] = {
     f"{GENERATION}.vllm_kwargs.hf_overrides": (None, _OWN_CONFIG),
     f"{VLLM}.logprobs_mode": ("processed_logprobs", "logprobs are those that were sampled from"),
     f"{VLLM}.http_server_serving_chat_kwargs.enable_auto_tools": (True, "tool calls are always parsed"),
-    "data.use_multiple_dataloader": (False, "datasets are joined; weight them with `repeat`"),
+    "data.use_multiple_dataloader": (False, "list the datasets in data.train.data_path, each with a `weight`"),
     "env.math.verifier_type": ("math", "write the verifier as a function, for env.reward"),
     "env.math.stop_strings": (None, f"use {GENERATION}.stop_token_ids"),
     "env.should_mask_flagged_samples": (True, "an episode that Gym flags is always left out of the loss"),

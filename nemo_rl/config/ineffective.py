@@ -15,6 +15,7 @@ from nemo_rl.config.schema import (
     MegatronConfig,
     PolicyConfig,
 )
+from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.tree import SETTINGS, is_within
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,19 @@ def warn_of_ineffective_keys(config: Config, overridden: Collection[str], check_
         named = [key for key in keys if key in overridden or key in changed]
         if named:
             log.warning("%s: no effect on a training run %s.", ", ".join(named), idle.reason)
+    for key in _overruled_defaults(config.data):
+        log.warning("%s: a default does not undo the section's value. Set that on the datasets that want it.", key)
+
+
+def _overruled_defaults(data: DataConfig) -> Iterator[str]:
+    """Find the keys that a listed dataset spells out at their defaults, though it inherits other values."""
+    for section, source in {"train": data.train, "validation": data.validation}.items():
+        entries = [entry for entry in source.data_path or () if isinstance(entry, DatasetConfig)]
+        for index, (entry, dataset) in enumerate(zip(entries, source.datasets(data.default), strict=False)):
+            is_saved_config = entry.model_fields_set == DatasetConfig.model_fields.keys()
+            for name in () if is_saved_config else sorted(entry.model_fields_set - {"name"}):
+                if getattr(entry, name) != getattr(dataset, name):
+                    yield f"data.{section}.data_path[{index}].{name}"
 
 
 def _value(config: Config, key: str) -> Any:

@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from nemo_rl.compat.load import load_recipe
+from nemo_rl.config.compose import load_config
 
 VALIDATION = "data.validation.data_path=b.jsonl"
 ASYNC = "grpo.async_grpo.enabled=true"
@@ -98,3 +99,11 @@ def test_in_nemo_rls_recipes_only_overrides_are_named(warnings, tmp_path):
     for key in ("policy.train_micro_batch_size", "policy.dtensor_cfg.lora_cfg.dim", "logger.wandb.project"):
         [line] = warnings(f"{key}=16", "theirs.yaml")
         assert line.startswith(f"{key}: ")
+
+
+@pytest.mark.parametrize(("section", "warns"), [("repeat: 3", True), ("repeat: 1", False)])
+def test_a_datasets_default_that_its_section_overrules_draws_a_warning(tmp_path, caplog, section, warns):
+    datasets = "[{data_path: a.jsonl, repeat: 2}, {data_path: b.jsonl, repeat: 1}, {data_path: c.jsonl}]"
+    (tmp_path / "mine.yaml").write_text(f"data:\n  train:\n    {section}\n    data_path: {datasets}\n")
+    load_config(str(tmp_path / "mine.yaml"))
+    assert [record.args for record in caplog.records] == [("data.train.data_path[1].repeat",)] * warns

@@ -19,7 +19,7 @@ def _name_of_agent(reference: Any) -> Any:
 
 class RowFormatConfig(Section):
     input_key: Text | list[str] | None = None
-    """The prompt's column, or several to try; null tries `responses_create_params`, `messages` and `prompt`."""
+    """The prompt's column, or several; null tries `responses_create_params`, `messages`, `prompt`, `conversations`."""
     output_key: Text | None = None
     """The answer's column, such as `reward_model.ground_truth`. The reward function gets it as `row["answer"]`."""
     prompt_file: str | None = None
@@ -106,7 +106,7 @@ class CurriculumConfig(Section):
     patience: int = Field(2, ge=1, le=255)
     """A row rests after this many such groups in a row."""
     rest_passes: int = Field(3, ge=1, le=255)
-    """It is then left out of this many passes over its dataset, and tried again."""
+    """It then misses this many of its turns, and is tried again."""
     solved_reward: float | None = None
     """A rollout that earns this much is solved. Null rests the rows whose rollouts all earn the same."""
 
