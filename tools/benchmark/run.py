@@ -1,4 +1,4 @@
-"""Times whole GRPO steps of this trainer and of TRL, one after the other, on this machine."""
+"""Times whole GRPO steps of this trainer and of its peers, TRL and verl, one after the other, on this machine."""
 
 import argparse
 import json
@@ -18,9 +18,20 @@ from shapes import SHAPES, random_model
 from workloads import GROUP_SIZE, LEARNING_RATE, SMALL, WARM_UP_STEPS, WORKLOADS, Workload
 
 HERE = Path(__file__).resolve().parent
-# TRL's quickest micro-batch on an H100, by shape and workload.
-TRL_MICRO_BATCH = {("135m", "short"): 64, ("135m", "long"): 16, ("1.5b", "short"): 16, ("1.5b", "long"): 4}
-TRL_MICRO_BATCH_ON_CPU = 8
+SIDES = ("ours", "trl", "verl")
+TRL_MICRO_BATCH = {  # by shape and workload
+    # The quickest on an H100.
+    ("135m", "short"): 64,
+    ("135m", "long"): 16,
+    ("1.5b", "short"): 16,
+    ("1.5b", "long"): 4,
+    # Not yet timed. These are what its memory should allow.
+    ("reasoner", "short"): 16,
+    ("reasoner", "long"): 4,
+    ("reasoner", "reasoning"): 8,
+    ("moe", "short"): 16,
+}
+TRL_MICRO_BATCH_OTHERWISE = 8
 PHASES = ("generation", "policy_training", "weight_sync")
 
 
@@ -36,12 +47,26 @@ class Measurement:
     def step_s(self) -> float:
         return fmean(self.steps_s[WARM_UP_STEPS:])
 
+    @property
+    def step_tokens(self) -> float:
+        return fmean(self.tokens[WARM_UP_STEPS:])
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.step_tokens / self.step_s
+
     def __str__(self) -> str:
-        tokens = fmean(self.tokens[WARM_UP_STEPS:])
-        figures = {"step_s": self.step_s, "sampled_tokens": tokens, "sampled_tokens_per_s": tokens / self.step_s}
+        figures = {"step_s": self.step_s, "sampled_tokens": self.step_tokens, "sampled_tokens_per_s": self.tokens_per_s}
         figures |= self.figures
         text = " ".join(f"{name}={value:.6g}" for name, value in figures.items())
         return f"{text} steps={[round(seconds, 2) for seconds in self.steps_s]}"
+
+
+def parse_sides(text: str) -> list[str]:
+    sides = text.split(",")
+    if not set(sides) <= set(SIDES):
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(SIDES)}, with commas between them")
+    return list(dict.fromkeys(sides))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -55,16 +80,20 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompts", type=int, help="prompts in a step, for this trainer")
     parser.add_argument("--lag", type=int, default=0, help="run this trainer async, with in-flight weight updates")
     parser.add_argument("--gym", action="store_true", help="roll out through NeMo Gym")
-    parser.add_argument("--only", choices=["ours", "trl"])
+    parser.add_argument("--only", type=parse_sides, default="ours,trl", help=f"some of {','.join(SIDES)}, in order")
     parser.add_argument("--checkout", type=Path, default=HERE.parents[1], help="time another version of this trainer")
     parser.add_argument("--trl-micro-batch", type=int)
+    for peer, what in (("trl", "a field of its GRPOConfig, as JSON"), ("verl", "one of its Hydra overrides")):
+        parser.add_argument(f"--{peer}", action="append", default=[], metavar="KEY=VALUE", help=f"{what}; repeatable")
     parser.add_argument("--folder", type=Path, help="keeps the logs, and the random model for next time")
     arguments = parser.parse_intermixed_args()
     arguments.checkout = arguments.checkout.resolve()
     if Path(arguments.model).exists():
         arguments.model = str(Path(arguments.model).resolve())
-    if (arguments.prompts or arguments.workload == "agent") and arguments.only != "ours":
+    if (arguments.prompts or arguments.workload == "agent") and arguments.only != ["ours"]:
         parser.error("--prompts and the agent workload need --only ours")
+    if arguments.steps <= WARM_UP_STEPS:
+        parser.error(f"--steps must be more than the {WARM_UP_STEPS} that warm up")
     return arguments
 
 
@@ -123,7 +152,7 @@ def measure_ours(arguments: argparse.Namespace, workload: Workload, model: str, 
                 marks.append(time.time())
                 driver_bytes = max(driver_bytes, psutil.Process(process.pid).memory_info().rss)
     if process.returncode:
-        sys.exit(process.returncode)
+        raise subprocess.CalledProcessError(process.returncode, command)
 
     measured = slice(arguments.lag, arguments.lag + arguments.steps)
     steps_s = [end - start for start, end in pairwise(marks)][measured]
@@ -139,13 +168,23 @@ def measure_ours(arguments: argparse.Namespace, workload: Workload, model: str, 
     return Measurement(steps_s, [step["train/global_valid_toks"] for step in metrics], figures)
 
 
-def measure_trl(arguments: argparse.Namespace, model: str, data: Path) -> Measurement:
-    quickest = TRL_MICRO_BATCH.get((arguments.shape, arguments.workload), TRL_MICRO_BATCH_ON_CPU)
-    micro_batch = arguments.trl_micro_batch or quickest
-    result = data.with_name("trl.json")
-    peer_arguments = (model, data, arguments.workload, micro_batch, arguments.steps, result)
-    subprocess.run([sys.executable, HERE / "trl_peer.py", *map(str, peer_arguments)], stdout=sys.stderr, check=True)
+def measure_peer(peer: str, arguments: argparse.Namespace, model: str, data: Path) -> Measurement:
+    if peer == "trl":
+        quickest = TRL_MICRO_BATCH.get((arguments.shape, arguments.workload), TRL_MICRO_BATCH_OTHERWISE)
+        settings = [f"per_device_train_batch_size={arguments.trl_micro_batch or quickest}", *arguments.trl]
+    else:
+        settings = arguments.verl
+    result = data.with_name(f"{peer}.json")
+    command = [sys.executable, HERE / f"{peer}_peer.py", model, data, arguments.workload, str(arguments.steps), result]
+    # verl's Ray is started by this version of the trainer, which need not be installed.
+    python_path = os.pathsep.join(filter(None, [str(HERE.parents[1]), os.environ.get("PYTHONPATH")]))
+    subprocess.run([*command, *settings], env={**os.environ, "PYTHONPATH": python_path}, stdout=sys.stderr, check=True)
     return Measurement(**json.loads(result.read_text()))
+
+
+def comparison(peer: Measurement, ours: Measurement) -> str:
+    """The sides sample different replies, so the second ratio corrects for their lengths."""
+    return f"{peer.step_s / ours.step_s:.2f} by step, {ours.tokens_per_s / peer.tokens_per_s:.2f} by sampled token"
 
 
 def main() -> None:
@@ -159,14 +198,20 @@ def main() -> None:
     data = Path(tempfile.mkdtemp(prefix=f"{arguments.shape}-{arguments.workload}-", dir=folder)) / "data.jsonl"
     rows = workload.rows(arguments.gsm8k, workload.prompts * total_steps(arguments))
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    if arguments.only != "trl":
-        ours = measure_ours(arguments, workload, model, data)
-        print(f"ours: {ours}")
-    if arguments.only != "ours":
-        trl = measure_trl(arguments, model, data)
-        print(f"trl: {trl}")
-    if not arguments.only:
-        print(f"ratio: {trl.step_s / ours.step_s:.2f}")
+    results: dict[str, Measurement] = {}
+    for side in arguments.only:
+        try:
+            if side == "ours":
+                results[side] = measure_ours(arguments, workload, model, data)
+            else:
+                results[side] = measure_peer(side, arguments, model, data)
+            print(f"{side}: {results[side]}", flush=True)
+        except subprocess.CalledProcessError as error:
+            print(f"{side}: failed with exit code {error.returncode}", flush=True)
+    for peer in results:
+        if peer != "ours" and "ours" in results:
+            print(f"ratio of {peer} to ours: {comparison(results[peer], results['ours'])}")
+    sys.exit(0 if len(results) == len(arguments.only) else 1)
 
 
 if __name__ == "__main__":

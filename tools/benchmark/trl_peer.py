@@ -1,9 +1,10 @@
-"""TRL's GRPO on a workload, as `run.py` starts it. Usage: trl_peer.py MODEL DATA WORKLOAD MICRO_BATCH STEPS RESULT"""
+"""TRL's GRPO on a workload, as `run.py` starts it. Usage: trl_peer.py MODEL DATA WORKLOAD STEPS RESULT KEY=VALUE ..."""
 
 import json
 import os
 import sys
 import time
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 import psutil
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoConfig, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, noise
+from workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload, noise
+
+MAX_TOKENS_WITHOUT_RECOMPUTING = 1024  # of a reply
 
 
 def reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
@@ -34,25 +37,40 @@ class StepClock(TrainerCallback):
     on_train_begin = on_step_end
 
 
-def main(model: str, data: str, workload_name: str, micro_batch: str, steps: str, result: str) -> None:
+def tuning(model: str, workload: Workload, gpu: bool) -> dict[str, Any]:
+    """TRL always computes its head in chunks, so a large vocabulary needs nothing here."""
+    has_experts = hasattr(AutoConfig.from_pretrained(model), "num_experts_per_tok")
+    return {
+        # A micro-batch is a number of replies. Only two of the longest would fit, and most are far shorter.
+        "gradient_checkpointing": workload.max_new_tokens > MAX_TOKENS_WITHOUT_RECOMPUTING,
+        # For experts, Liger would first try about 200 kernels.
+        "use_liger_kernel": gpu and not has_experts and find_spec("liger_kernel") is not None,
+        # Autocast leaves the experts' grouped product in float32.
+        "tf32": True if gpu and has_experts else None,
+        "vllm_gpu_memory_utilization": 0.15,
+    }
+
+
+def main(model: str, data: str, workload_name: str, steps: str, result: str, *overrides: str) -> None:
     workload = WORKLOADS[workload_name]
     gpu = torch.cuda.is_available()
+    pairs = (override.split("=", 1) for override in overrides)
+    tuned = tuning(model, workload, gpu) | {key: json.loads(value) for key, value in pairs}
     settings = GRPOConfig(
+        **tuned,
         output_dir=os.path.dirname(result),
         num_generations=GROUP_SIZE,
-        per_device_train_batch_size=int(micro_batch),
-        gradient_accumulation_steps=workload.prompts * GROUP_SIZE // int(micro_batch),
+        gradient_accumulation_steps=workload.prompts * GROUP_SIZE // tuned["per_device_train_batch_size"],
         max_completion_length=workload.max_new_tokens,
         max_steps=int(steps),
         learning_rate=LEARNING_RATE,
         shuffle_dataset=False,
-        gradient_checkpointing=False,
+        router_aux_loss_coef=0.0,  # The other sides have no such term.
         bf16=gpu,
         use_cpu=not gpu,
         use_vllm=gpu,
         vllm_mode="colocate",
         vllm_max_model_length=workload.context,
-        vllm_gpu_memory_utilization=0.15,
         save_strategy="no",
         logging_steps=1,
         report_to=[],
