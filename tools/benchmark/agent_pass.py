@@ -4,6 +4,7 @@ import argparse
 import time
 
 import numpy as np
+import torch
 from workloads import AGENT_TURNS, GROUP_SIZE, TOOL_RESULT_TOKENS, WORKLOADS
 
 from nemo_rl.algorithm.packing import Packing, Sample, pack
@@ -17,10 +18,10 @@ PROMPT_TOKENS = 100
 KEPT_TOKENS = 8  # of a reply, once its thinking is dropped
 
 
-def random_samples(vocab_size: int) -> list[Sample]:
+def random_samples(prompts: int, vocab_size: int) -> list[Sample]:
     random = np.random.default_rng(0)
     samples = []
-    for group in range(WORKLOAD.prompts):
+    for group in range(prompts):
         prompt = random.integers(vocab_size, size=PROMPT_TOKENS)
         for _ in range(GROUP_SIZE):
             history = prompt
@@ -36,13 +37,16 @@ def random_samples(vocab_size: int) -> list[Sample]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--prompts", type=int, default=WORKLOAD.prompts)
     parser.add_argument("--micro-batch-tokens", type=int, default=16384)
     arguments = parser.parse_args()
-    settings = ["policy.backend=megatron", f"policy.max_total_sequence_length={WORKLOAD.context}"]
+    on_gpu = torch.cuda.is_available()
+    backend, device, precision = ("megatron", "cuda", "bfloat16") if on_gpu else ("torch", "cpu", "float32")
+    settings = [f"policy.backend={backend}", f"policy.max_total_sequence_length={WORKLOAD.context}"]
     config = load_config("grpo", [f"policy.model_name={arguments.model}", "data.train.data_path=unused", *settings])
     model = ModelFiles(config.policy).info
-    worker = PolicyWorker(PolicySpec(config, model, "cuda", "bfloat16"), None, None)
-    samples = random_samples(model.vocab_size)
+    worker = PolicyWorker(PolicySpec(config, model, device, precision), None, None)
+    samples = random_samples(arguments.prompts, model.vocab_size)
     for name, as_tree in (("tree", True), ("sequences", False)):
         batches = pack(samples, Packing(arguments.micro_batch_tokens, share_prompts=as_tree))
         worker.update(batches[:2], lr=0.0)  # to compile
