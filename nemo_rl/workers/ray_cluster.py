@@ -203,7 +203,7 @@ async def reserve_on_ray(
     try:
         async with asyncio.timeout(config.worker_timeout_s):
             # On the main thread, `ray.init` would take over SIGTERM.
-            await in_thread(partial(ray.init, address=address, log_to_driver=False, logging_level=logging.ERROR))
+            await in_thread(_join_ray, address)
             nodes, strategies = await _reserve_nodes(config.num_nodes, config.gpus_per_node)
     except TimeoutError:
         message = f"cluster.num_nodes={config.num_nodes} were not free within cluster.worker_timeout_s"
@@ -214,6 +214,13 @@ async def reserve_on_ray(
     cluster = RayCluster(nodes, strategies, children, config.worker_timeout_s, rank_env(policy))
     cleanup.push_async_callback(cluster.close)
     return cluster
+
+
+def _join_ray(address: str) -> None:
+    """Connect to Ray, but keep the debugger: Ray 2.61 would have `breakpoint()` wait for its own, or do nothing."""
+    debugger = os.environ.get("PYTHONBREAKPOINT", "")  # Empty means pdb.
+    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    os.environ["PYTHONBREAKPOINT"] = debugger
 
 
 async def _leave_ray() -> None:

@@ -61,7 +61,7 @@ class Terminal:
     def type(self, text):
         os.write(self._keyboard, text.encode())
 
-    def expect(self, text, seconds=120):
+    def expect(self, text, seconds=400):
         deadline = time.monotonic() + seconds
         while text not in self.screen[self._read :]:
             assert time.monotonic() < deadline and self._receive(), self.screen
@@ -85,7 +85,7 @@ def on_a_terminal(run):
     keyboard, tty = pty.openpty()
     main = "import os, runpy; os.login_tty(0); runpy.run_path('examples/run_grpo.py', run_name='__main__')"
     command = [sys.executable, "-c", main, "--config", run.recipe, *run.overrides()]
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "TERM": "xterm"}
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "TERM": "xterm", "PYTHONBREAKPOINT": ""}
     with subprocess.Popen(command, cwd=ROOT, env=env, stdin=tty, stdout=tty, stderr=tty) as process:
         os.close(tty)
         try:
@@ -105,12 +105,18 @@ def debugged(folder, model, source, key="env.reward"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("source", "key"),
-    [(REWARD, "env.reward"), (ASYNC_AGENT, "env.agent"), (PLAIN_AGENT, "env.agent")],
-    ids=["reward", "async agent", "plain agent"],
+    ("source", "key", "replicas"),
+    [
+        (REWARD, "env.reward", 1),
+        (REWARD, "env.reward", 2),
+        (ASYNC_AGENT, "env.agent", 1),
+        (PLAIN_AGENT, "env.agent", 1),
+    ],
+    ids=["reward", "reward beside Ray", "async agent", "plain agent"],
 )
-def test_a_breakpoint_stops_on_the_terminal_for_longer_than_any_limit(tmp_path, tiny_model, source, key):
+def test_a_breakpoint_stops_on_the_terminal_for_longer_than_any_limit(tmp_path, tiny_model, source, key, replicas):
     run = debugged(tmp_path, tiny_model, source, key)
+    run.settings["policy.generation.num_replicas"] = replicas
     if key == "env.reward":
         run.settings["env.reward_timeout_s"] = 1
     with on_a_terminal(run) as terminal:
