@@ -332,9 +332,9 @@ async def test_the_samplers_experts_reach_the_trainer_through_gym(tmp_path, monk
     monkeypatch.setattr("nemo_rl.engines.torch_engine.TorchEngine", RoutingEngine)
     batches, update = [], PolicyWorker.update
 
-    def noting_update(worker, given, lr):
+    def noting_update(worker, given, *others):
         batches.extend(given)
-        return update(worker, given, lr)
+        return update(worker, given, *others)
 
     monkeypatch.setattr(PolicyWorker, "update", noting_update)
     path = make_case("dense_layer_among_experts", tmp_path / "model")

@@ -29,6 +29,7 @@ def test_the_real_model_fits_the_recipes_cluster(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_the_tiny_model_trains_and_resumes_through_gym_in_the_real_ones_kind_of_layout(tmp_path):
     megatron = load_config("nano_v3").policy.megatron_cfg.changed({"expert_model_parallel_size": 4})
     assert megatron.sequence_parallel
