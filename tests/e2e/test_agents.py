@@ -3,7 +3,8 @@
 import json
 import random
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import cycle
 
 import pytest
 import torch
@@ -51,12 +52,13 @@ class Sampler:
     def __init__(self, model):
         self._model = oracle.load(model)
         self.turns = {}  # by the reply's name
+        self._answers = defaultdict(lambda: cycle("35"))  # by a prompt's messages, so that a group's rewards differ
 
     def generate(self, request):
         draw = random.Random(request.seed)
         name = f"#{''.join(draw.choices('cdefghijk', k=6))}"
         prompt = PLAIN.decode(request.prompt_ids)
-        text = f"{name} ab {draw.choice('35')}"
+        text = f"{name} ab {next(self._answers[prompt.count('<|im_start|>')])}"
         if prompt.startswith("larger") and "<|im_start|>tool" not in prompt:
             text = f'{name} ab<tool_call>{{"name":"larger",  "arguments":{{"x":3,"y":5}}}}</tool_call>'
         ids = spell(f"<think>hm</think>{text}")
