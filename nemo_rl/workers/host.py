@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -74,6 +75,7 @@ class WorkerHost:
         self._thread = Thread()
         self._store: TCPStore | None = None  # only on rank 0 of several
         self._worker: RankWorker | EngineWorker | None = None
+        self._engine_context: AbstractContextManager[None] = nullcontext()  # in which an engine starts
 
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Run a method of this host, or else of its worker. Handles take the name from the method itself."""
@@ -105,10 +107,15 @@ class WorkerHost:
 
     def import_engine(self, backend: str) -> None:
         """Import an engine. That is slow but takes no GPU memory, so it need not wait for the trainer."""
+        if backend == "vllm":
+            from nemo_rl.engines.vllm_core import EarlyCore
+
+            self._engine_context = EarlyCore().offered()
         _engine_class(backend)
 
     async def start_engine(self, spec: EngineSpec) -> None:
-        self._worker = await _engine_class(spec.config.policy.generation.backend).start(spec)
+        with self._engine_context:
+            self._worker = await _engine_class(spec.config.policy.generation.backend).start(spec)
 
     async def watch(self) -> None:
         """Never return, so that the caller hears when this process dies."""
