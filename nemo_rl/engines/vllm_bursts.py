@@ -10,17 +10,21 @@ from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.worker.gpu.sample import sampler
 from vllm.v1.worker.gpu_worker import Worker
 
 from nemo_rl.engines.vllm_repeat import Repeater
 from nemo_rl.engines.vllm_rules import RuleScheduler, completes_stop
+from nemo_rl.kernels.draw import draw
 
 _STEPS = 32
+_MOST_STEPS = 128  # While nothing arrives, each burst is twice as long as the last.
 _STEPS_AFTER_ARRIVAL = 8  # More requests may be on their way, and they wait for the burst to end.
-_LEAST_LIVE_SHARE = 0.75  # of a batch. Until then, carrying its stopped sequences along costs less than a new batch.
+_MOST_STOPPED = 32  # sequences, or a quarter of the batch. Carrying that many along costs less than a new batch.
 
 
 @dataclass
@@ -37,9 +41,14 @@ class BurstScheduler(RuleScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.num_lookahead_tokens = _STEPS - 1
+        self._last_steps = 0
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        # Slots that are set aside beyond a reply's limit would only crowd the cache.
+        left = min((request.max_tokens - request.num_output_tokens for request in self.running), default=0)
+        steps = _STEPS if self.waiting else max(min(2 * self._last_steps, left, _MOST_STEPS), _STEPS)
+        self.num_lookahead_tokens = steps - 1
+        self._last_steps = 0
         step = super().schedule(throttle_prefills)
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
         prompts_left = step.total_num_scheduled_tokens == self.max_num_scheduled_tokens
@@ -47,7 +56,9 @@ class BurstScheduler(RuleScheduler):
             return step
         if step.has_structured_output_requests:  # A grammar must see each token before the next is sampled.
             return step
-        steps = _STEPS_AFTER_ARRIVAL if step.scheduled_new_reqs else _STEPS
+        if step.scheduled_new_reqs:
+            steps = _STEPS_AFTER_ARRIVAL
+        self._last_steps = steps
         return Burst(
             **vars(step),
             lengths=[request.num_tokens for request in requests],
@@ -99,8 +110,15 @@ class _Batch:
     repeater: Repeater | None
 
 
+def _draw_tokens(logits: Tensor, *owners_and_noise: Tensor, **_: Any) -> Tensor:
+    return draw(logits, *owners_and_noise)[0]
+
+
 class BurstWorker(Worker):
+    has_vllm_attention = True  # in a step that only decodes
+
     def compile_or_warm_up_model(self) -> Any:
+        sampler.gumbel_sample = _draw_tokens  # A seed gives the same token whether or not its step is a repeated one.
         # vLLM would compile a kernel for each of its penalties and filters, of which a run uses few or none.
         with patch.object(SamplingParams, "for_sampler_warmup", lambda: SamplingParams(logprobs=0)):
             return super().compile_or_warm_up_model()
@@ -135,7 +153,7 @@ class BurstWorker(Worker):
             rows = batch.rows
             allowed = allowances[rows] > step + 1
             going = rows[allowed & ~stopped[rows]]
-            if batch.repeater and allowed.all() and len(going) > _LEAST_LIVE_SHARE * len(rows):
+            if batch.repeater and allowed.all() and len(rows) - len(going) < min(len(rows) / 4, _MOST_STOPPED):
                 following = batch.repeater.launch()
             elif len(going):
                 self._execute([names[row] for row in going.tolist()], lengths[going] + step)
@@ -157,7 +175,8 @@ class BurstWorker(Worker):
     def _sample(self, row_of: dict[str, int]) -> tuple[_Batch, _Step]:
         """Start to sample the step that has been executed."""
         names = self.model_runner.execute_model_state.input_batch.req_ids
-        batch = _Batch(np.array([row_of[name] for name in names]), Repeater.of_pending_step(self.model_runner))
+        repeater = Repeater.of_pending_step(self.model_runner, self.has_vllm_attention)
+        batch = _Batch(np.array([row_of[name] for name in names]), repeater)
         return batch, _RunnersStep(super().sample_tokens(None))
 
     def _execute(self, names: list[str], computed: NDArray[Any]) -> None:

@@ -10,20 +10,24 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 from vllm import SamplingParams
+from vllm.config import CompilationConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs.engine import tokens_input
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from nemo_rl.algorithm.masks import compress_mask
 from nemo_rl.concurrency import Thread
 from nemo_rl.engines.vllm_rules import Rules
+from nemo_rl.kernels import HOPPER
 from nemo_rl.models.vocabulary import GrammarError, GrammarMatcher, vocabulary_of
 from nemo_rl.types import Distribution, EngineSpec, Generation, GenerationRequest, Routes, TokenMask
 from nemo_rl.weights.buckets import Manifest
 from nemo_rl.weights.transport import Link
 
 _SMALL_MODEL = 4e9  # parameters. A larger one's GPU work hides vLLM's own scheduling.
+_FUSED = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
 
 
 def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
@@ -63,19 +67,30 @@ def engine_args(spec: EngineSpec) -> AsyncEngineArgs:
 
 
 def engine_config(spec: EngineSpec) -> Any:
-    config = engine_args(spec).create_engine_config()
+    arguments = engine_args(spec)
+    config = arguments.create_engine_config()
     model = config.model_config
     recurrent = model.is_hybrid or model.is_attention_free  # vLLM sets no room aside for their later states.
     possible = config.use_v2_model_runner and config.parallel_config.world_size == 1 and not recurrent
     if possible and spec.model.num_parameters < _SMALL_MODEL and not model.enforce_eager:
+        worker = "nemo_rl.engines.vllm_bursts.BurstWorker"
+        if _suits_our_kernels(spec, model.architecture):
+            worker = "nemo_rl.engines.vllm_decode.FusedWorker"
+            arguments.compilation_config = CompilationConfig(mode="NONE", cudagraph_mode="FULL_DECODE_ONLY")
+            config = arguments.create_engine_config()
         config.scheduler_config.async_scheduling = False
         config.scheduler_config.scheduler_cls = "nemo_rl.engines.vllm_bursts.BurstScheduler"
-        config.parallel_config.worker_cls = "nemo_rl.engines.vllm_bursts.BurstWorker"
+        config.parallel_config.worker_cls = worker
     elif config.scheduler_config.async_scheduling:
         config.scheduler_config.scheduler_cls = "nemo_rl.engines.vllm_rules.AsyncRuleScheduler"
     else:
         config.scheduler_config.scheduler_cls = "nemo_rl.engines.vllm_rules.RuleScheduler"
     return config
+
+
+def _suits_our_kernels(spec: EngineSpec, architecture: str) -> bool:
+    is_hopper = current_platform.is_device_capability_family(10 * HOPPER)
+    return is_hopper and architecture in _FUSED and spec.precision == "bfloat16" and not any(spec.model.windows)
 
 
 def sampling_params(spec: EngineSpec, request: GenerationRequest) -> SamplingParams:

@@ -14,7 +14,8 @@ from torch import Tensor
 from vllm.config.compilation import CUDAGraphMode
 from vllm.v1.worker.gpu.input_batch import prepare_pos_seq_lens
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-from vllm.v1.worker.gpu.sample.logprob import _topk_log_softmax_kernel
+
+from nemo_rl.kernels.draw import draw
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class RepeatedStep:
 class Repeater:
     """It holds only until the runner prepares another step."""
 
-    def __init__(self, runner: Any, batch: Any, graph: Any) -> None:
+    def __init__(self, runner: Any, batch: Any, graph: Any, has_vllm_attention: bool) -> None:
+        self._has_vllm_attention = has_vllm_attention
         self._runner = runner
         self._batch = batch
         self._graph = graph
@@ -42,7 +44,7 @@ class Repeater:
         self._zeros = batch.seq_lens.new_zeros(batch.num_reqs)
 
     @classmethod
-    def of_pending_step(cls, runner: Any) -> Self | None:
+    def of_pending_step(cls, runner: Any, has_vllm_attention: bool) -> Self | None:
         """Make one for the step that the runner has executed and not yet sampled, if a CUDA graph decoded it."""
         batch = runner.execute_model_state.input_batch
         state = runner.model_state
@@ -50,7 +52,7 @@ class Repeater:
         if has_more_inputs or batch.is_prefilling_np.any():
             return None
         graph = runner.cudagraph_manager.dispatch(batch.num_reqs, batch.num_tokens, 1, num_active_loras=0)
-        return cls(runner, batch, graph) if graph.cg_mode == CUDAGraphMode.FULL else None
+        return cls(runner, batch, graph, has_vllm_attention) if graph.cg_mode == CUDAGraphMode.FULL else None
 
     @torch.inference_mode()
     def launch(self) -> RepeatedStep:
@@ -59,19 +61,21 @@ class Repeater:
         count = batch.num_reqs
         self._advance_inputs()
         logits = runner.model.compute_logits(runner.cudagraph_manager.run_fullgraph(self._graph)[:count])
-        tokens, logits = runner.sampler.sample(
+        positions = batch.positions[:count]
+        logits = runner.sampler.apply_sampling_params(
             logits,
             batch.idx_mapping,
             batch.idx_mapping_np,
-            batch.positions[:count],
+            positions,
             batch.input_ids[:count],
             batch.expanded_local_pos,
-            return_logprobs=True,
         )
+        states = runner.sampler.sampling_states
+        tokens, logprobs = draw(logits, batch.idx_mapping, states.temperature.gpu, states.seeds.gpu, positions)
         runner.postprocess_sampled(batch.idx_mapping, tokens[:, None], self._ones, self._zeros, batch.query_start_loc)
         step = RepeatedStep(
             tokens.to("cpu", non_blocking=True),
-            _logprobs(logits, tokens).to("cpu", non_blocking=True),
+            logprobs.to("cpu", non_blocking=True),
             torch.cuda.Event(blocking=True),
         )
         step.copied.record()
@@ -90,15 +94,7 @@ class Repeater:
         slots = runner.block_tables.compute_slot_mappings(
             batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
         )
-        runner.model_state.prepare_attn(
-            batch, CUDAGraphMode.FULL, self._block_tables, slots, runner.attn_groups, runner.kv_cache_config
-        )
-
-
-def _logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
-    """Run vLLM's own kernel with wider blocks. With its usual ones, a row of 150,000 logits takes 0.1 ms."""
-    logprobs = logits.new_empty(len(tokens), dtype=torch.float32)
-    _topk_log_softmax_kernel[(len(tokens),)](
-        logprobs, logits, logits.stride(0), tokens, 1, logits.shape[1], BLOCK_SIZE=8192, TOPK_BLOCK_SIZE=1, num_warps=16
-    )
-    return logprobs
+        if self._has_vllm_attention:  # It is planned outside the graph.
+            runner.model_state.prepare_attn(
+                batch, CUDAGraphMode.FULL, self._block_tables, slots, runner.attn_groups, runner.kv_cache_config
+            )

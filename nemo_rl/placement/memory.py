@@ -16,6 +16,7 @@ _FEWEST_TOKENS_IN_SYNC = 4096  # Sync would rather take turns than train on tiny
 _TRAINER_CONTEXT = 1.25 * GIB  # CUDA's, with its libraries' kernels
 _COLLECTIVES = 2 * GIB  # an allowance for NCCL's buffers, in a process that is one of several ranks
 _HEAD_CHUNK = 1 * GIB  # its logits and their gradient
+_KEPT_HEAD_CHUNK = 1 * GIB  # more, for the gradient of a larger chunk
 _OPTIMIZER_PIECES = 1.5 * GIB  # of an offloaded optimizer on their way, in memory that each stream keeps to itself
 _BUCKET_ELEMENTS = 2 * 2**28  # both of them, as in weights/transport.py
 _ENGINE_CONTEXT = 1.5 * GIB  # CUDA's, and the graphs
@@ -37,6 +38,7 @@ class TrainerMemory:
     fewest_tokens: int = 0  # that a micro-batch should have room for
     useful_tokens: int = 0  # beyond which a micro-batch is no faster
     step_tokens: int = 0  # the most that a whole step can have
+    logits_per_token: int = 0  # if the head can keep them for the backward pass
     on_host: int = 0  # an offloaded optimizer
     snapshot: int = 0  # on the host, while a checkpoint is written
 
@@ -45,8 +47,13 @@ class TrainerMemory:
         return self.fixed + self.state
 
     def peak(self, micro_batch_tokens: int) -> int:
-        tokens = min(max(micro_batch_tokens, self.longest_tokens), self.step_tokens)
-        return self.at_rest + self.gradients + tokens * self.per_token
+        return self.at_rest + self.gradients + self._tokens(micro_batch_tokens) * self.per_token
+
+    def kept_logits(self, micro_batch_tokens: int) -> int:
+        return self.logits_per_token and self._tokens(micro_batch_tokens) * self.logits_per_token + _KEPT_HEAD_CHUNK
+
+    def _tokens(self, micro_batch_tokens: int) -> int:
+        return min(max(micro_batch_tokens, self.longest_tokens), self.step_tokens)
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,7 @@ def trainer_memory(config: Config, census: Census, ranks: int) -> TrainerMemory:
         fewest_tokens=asked_tokens or (FEWEST_TOKENS if grpo.lag else _FEWEST_TOKENS_IN_SYNC),
         useful_tokens=useful_bytes // per_token,
         step_tokens=grpo.num_prompts_per_step * (context + (group_size - 1) * reply_tokens),
+        logits_per_token=census.model.vocab_size * _width(policy) if _may_keep_logits(policy) else 0,
         on_host=int(on_host),
         snapshot=int(_saved_bytes(policy, census) / ranks) if config.checkpointing.enabled else 0,
     )
@@ -156,6 +164,14 @@ def engine_memory(config: Config, census: Census, places: int) -> EngineMemory:
 def running_sequences(in_flight: int, replicas: int) -> int:
     """Return how many sequences a replica should be able to run at once."""
     return min(max(math.ceil(in_flight / replicas / 64) * 64, 128), MOST_SEQUENCES)
+
+
+def _may_keep_logits(policy: PolicyConfig) -> bool:
+    """Only a compiled head without filters keeps no more than the logits. Those who save memory by hand want none."""
+    is_filtered = policy.generation.top_k is not None or policy.generation.top_p < 1
+    is_saving = policy.recomputes or policy.sequence_packing.train_mb_tokens
+    is_split = policy.megatron_cfg.tensor_model_parallel_size > 1  # Each rank would keep all of them.
+    return policy.backend == "megatron" and policy.compile is not False and not (is_filtered or is_saving or is_split)
 
 
 def _megatron_state(policy: PolicyConfig, census: Census, has_reference: bool, ranks: int) -> _State:

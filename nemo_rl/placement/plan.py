@@ -119,6 +119,7 @@ def _plan_on_gpus(
     count = policy.generation.num_replicas or memory.replicas * len(room.generating)
     cache = memory.cache_bytes()
     tokens = policy.sequence_packing.train_mb_tokens or memory.micro_batch_tokens(cache)
+    logits = memory.kept_logits(tokens, cache)
     rank = PolicySpec(
         config,
         model,
@@ -127,6 +128,7 @@ def _plan_on_gpus(
         memory_bytes=memory.budget - memory.beside_trainer(cache) - GIB if config.cluster.gpu_memory_gib else None,
         stays_on_gpu=memory.sharing is Sharing.TURNS_IN_PLACE,
         saves_in_background=choice.saves_in_background,
+        keeps_logits=logits > 0,
     )
     engine = EngineSpec(
         config,
@@ -145,9 +147,9 @@ def _plan_on_gpus(
         micro_batch_tokens=tokens,
         offload=memory.sharing.takes_turns,
         judges=room.judges.replicas,
-        trainer_bytes=memory.trainer.peak(tokens),
+        trainer_bytes=memory.trainer.peak(tokens) + logits,
         engine_bytes=memory.engine_bytes(cache),
-        peak_bytes=memory.peak(tokens, cache),
+        peak_bytes=memory.peak(tokens, cache, logits),
         choice=choice,
     )
 

@@ -47,9 +47,9 @@ class GpuMemory:
     def is_roomy(self) -> bool:
         return self.enough <= self._usable
 
-    def peak(self, micro_batch_tokens: int, cache: int) -> int:
+    def peak(self, micro_batch_tokens: int, cache: int, kept_logits: int = 0) -> int:
         """Return the most that any GPU holds: in training, in generation, or while weights are sent."""
-        training = self.trainer.peak(micro_batch_tokens) + self.beside_trainer(cache)
+        training = self.trainer.peak(micro_batch_tokens) + kept_logits + self.beside_trainer(cache)
         generating = self.engine_bytes(cache) + self._beside_engines
         sending = self.trainer.at_rest + self.replicas * (self.engine.weights + self.engine.asleep) + self.judge_bytes
         return max(training, generating, sending if self.sharing.takes_turns else 0)
@@ -78,6 +78,12 @@ class GpuMemory:
         room = self._to_fill - trainer.at_rest - trainer.gradients - self.beside_trainer(cache)
         tokens = min(room // trainer.per_token, trainer.useful_tokens)
         return min(max(tokens, min(FEWEST_TOKENS, trainer.longest_tokens), 1), _MOST_TOKENS)
+
+    def kept_logits(self, micro_batch_tokens: int, cache: int) -> int:
+        """Return what the head keeps for the backward pass: all its logits if there is room to spare, or else none."""
+        wanted = self.trainer.kept_logits(micro_batch_tokens)
+        spare = self._usable - self.trainer.peak(micro_batch_tokens) - self.beside_trainer(cache)
+        return wanted if wanted <= spare else 0
 
     @property
     def _fair_cache(self) -> int:

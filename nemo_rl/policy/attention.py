@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.algorithm.masks import MaskTable
+from nemo_rl.kernels import HEAD_WIDTHS
+from nemo_rl.kernels.tree_blocks import TreeBlocks
 from nemo_rl.types import Ints, MicroBatch
 
-# Each span gets a copy of the keys and values that it sees. In a deep tree those would outgrow all other activations,
-# so past this many for each token, they are made for some spans at a time, and made again for the backward pass.
+# For torch's kernels, each span gets a copy of the keys and values that it sees. In a deep tree those would outgrow all
+# other activations, so past this many for each token, they are made for some spans at a time, and twice.
 MAX_KEY_COPIES = 16
 
 
@@ -43,40 +46,53 @@ class Layout:
     masks: MaskTable | None  # of the targets, if any was sampled under a grammar
     span_prefixes: list[int]
     query_lengths: list[int]
-    runs: list[_Run]
+    has_kernels: bool  # whether ours may run
 
     @staticmethod
-    def of(batch: MicroBatch, device: torch.device) -> "Layout":
-        def tensor(array: NDArray[Any], dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.tensor(array, dtype=dtype).to(device, non_blocking=True)
+    def of(batch: MicroBatch, device: torch.device, has_kernels: bool = False) -> "Layout":
+        return Layout(
+            token_ids=_tensor(batch.token_ids, device),
+            positions=_tensor(batch.positions, device),
+            sources=_tensor(batch.sources, device),
+            targets=_tensor(batch.targets, device),
+            masks=None if batch.masks is None else MaskTable.of(batch.masks.tolist(), device),
+            span_prefixes=batch.span_prefixes.tolist(),
+            query_lengths=batch.span_lengths.tolist(),
+            has_kernels=has_kernels,
+        )
+
+    @cached_property
+    def blocks(self) -> TreeBlocks:
+        """What our kernel needs."""
+        return TreeBlocks.of(np.array(self.query_lengths), np.array(self.span_prefixes), self.token_ids.device)
+
+    @cached_property
+    def runs(self) -> list[_Run]:
+        """What torch's kernels need."""
+        device = self.token_ids.device
 
         def run(spans: slice) -> _Run:
-            query_lengths = batch.span_lengths[spans].tolist()
+            query_lengths = self.query_lengths[spans]
             key_lengths = [len(each) for each in seen[spans]]
             return _Run(
-                key_index=tensor(np.concatenate(seen[spans])) if batch.span_prefixes.max() >= 0 else None,
-                query_offsets=tensor(np.cumsum([0, *query_lengths]), torch.int32),
-                key_offsets=tensor(np.cumsum([0, *key_lengths]), torch.int32),
+                key_index=_tensor(np.concatenate(seen[spans]), device) if max(self.span_prefixes) >= 0 else None,
+                query_offsets=_tensor(np.cumsum([0, *query_lengths]), device, torch.int32),
+                key_offsets=_tensor(np.cumsum([0, *key_lengths]), device, torch.int32),
                 query_lengths=query_lengths,
                 key_lengths=key_lengths,
             )
 
-        seen = _tokens_seen(batch)
-        return Layout(
-            token_ids=tensor(batch.token_ids),
-            positions=tensor(batch.positions),
-            sources=tensor(batch.sources),
-            targets=tensor(batch.targets),
-            masks=None if batch.masks is None else MaskTable.of(batch.masks.tolist(), device),
-            span_prefixes=batch.span_prefixes.tolist(),
-            query_lengths=batch.span_lengths.tolist(),
-            runs=[run(spans) for spans in _runs_of_spans(seen, MAX_KEY_COPIES * len(batch.token_ids))],
-        )
+        seen = _tokens_seen(self.query_lengths, self.span_prefixes)
+        return [run(spans) for spans in _runs_of_spans(seen, MAX_KEY_COPIES * len(self.token_ids))]
 
 
-def _tokens_seen(batch: MicroBatch) -> list[Ints]:
+def _tensor(array: NDArray[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.tensor(array, dtype=dtype).to(device, non_blocking=True)
+
+
+def _tokens_seen(lengths: list[int], prefixes: list[int]) -> list[Ints]:
     seen: list[Ints] = []
-    for end, length, prefix in zip(batch.span_lengths.cumsum(), batch.span_lengths, batch.span_prefixes, strict=True):
+    for end, length, prefix in zip(accumulate(lengths), lengths, prefixes, strict=True):
         own = np.arange(end - length, end)
         seen.append(own if prefix < 0 else np.concatenate([seen[prefix], own]))
     return seen
@@ -105,6 +121,10 @@ def attend(
     width = value.shape[-1]
     if width < key.shape[-1]:  # The fused kernels take only one width.
         value = pad(value, (0, key.shape[-1] - width))
+    if layout.has_kernels and key.shape[-1] in HEAD_WIDTHS and not window:
+        from nemo_rl.kernels.tree_attention import tree_attention
+
+        return tree_attention(query, key, value, layout.blocks, scale)[..., :width]
     attend_run = partial(_attend_run, scale=scale, window=window)
     if len(layout.runs) == 1:
         return attend_run(query, key, value, layout.runs[0])[..., :width]

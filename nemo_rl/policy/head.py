@@ -1,4 +1,4 @@
-"""Hidden states become logprobs, a chunk at a time, so that a micro-batch's logits never exist at once."""
+"""Hidden states become logprobs, a chunk at a time, so that a micro-batch's logits need never exist at once."""
 
 import math
 from collections.abc import Callable
@@ -14,10 +14,13 @@ from nemo_rl.config.schema import GenerationConfig
 from nemo_rl.policy.kernels import for_any_length
 
 CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**25}
+_KEPT_CHUNK = 4  # times as many, which takes fewer calls
 
 
 class Head:
-    def __init__(self, sampling: GenerationConfig, vocab_size: int, compiled: bool) -> None:
+    def __init__(self, sampling: GenerationConfig, vocab_size: int, compiled: bool, keeps_logits: bool = False) -> None:
+        """Unless it `keeps_logits`, the backward pass computes them again."""
+        self._keeps_logits = keeps_logits
         self._vocab_size = vocab_size
         pick = for_any_length(_pick) if compiled else _pick
         self._pick: Callable[[Tensor, Tensor], Tensor] = partial(pick, sampling=sampling)
@@ -37,12 +40,15 @@ class Head:
                 logits = logits[:, : self._vocab_size]
             return self.pick(logits, tokens, allowed)
 
-        count = math.ceil(len(targets) * self._vocab_size / CHUNK_LOGITS[hidden.device.type])
+        keeps = self._keeps_logits and not masks
+        size = CHUNK_LOGITS[hidden.device.type] * (_KEPT_CHUNK if keeps else 1)
+        count = math.ceil(len(targets) * self._vocab_size / size)
         if count <= 1:
             return chunk(hidden, targets, masks)
         places = torch.arange(len(targets), device=targets.device).chunk(count)
         parts = zip(hidden.chunk(count), targets.chunk(count), [masks and masks[each] for each in places], strict=True)
-        return torch.cat([checkpoint(chunk, *part, use_reentrant=False, preserve_rng_state=False) for part in parts])
+        run = chunk if keeps else partial(checkpoint, chunk, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([run(*part) for part in parts])
 
 
 def _pick(logits: Tensor, targets: Tensor, sampling: GenerationConfig) -> Tensor:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from nemo_rl.algorithm.packing import Sample, pack
 from nemo_rl.drift import without_drifted
 from nemo_rl.errors import InputError
 from nemo_rl.policy import head
+from nemo_rl.types import PolicySpec
 from tests.rig import oracle
 from tests.rig.batches import for_oracle, make_groups
 from tests.rig.configs import make_config
+from tests.rig.families import make_case
 from tests.rig.models import EXPERTS, make_model
 from tests.rig.trainer import ADAM, Trainer, check_step
 
@@ -67,6 +70,16 @@ async def test_one_sgd_step_in_bfloat16_is_near_the_oracle(target, tiny_model, t
 async def test_the_head_gives_the_same_in_chunks(target, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, target.device, 2000)
     await check_step(target, tiny_model, tmp_path, {}, tokens=10_000)
+
+
+@pytest.mark.parametrize("case", ["llama", "llama_untied_with_biases"])
+async def test_a_head_that_keeps_its_logits_gives_the_same(target, case, tmp_path, monkeypatch):
+    if target.policy != "megatron":
+        pytest.skip("only Megatron's keeps them")
+    monkeypatch.setitem(head.CHUNK_LOGITS, target.device, 1000)
+    monkeypatch.setattr(head, "checkpoint", None)
+    monkeypatch.setattr("tests.rig.trainer.PolicySpec", partial(PolicySpec, keeps_logits=True))
+    await check_step(target, make_case(case, tmp_path / "start"), tmp_path, {})
 
 
 async def test_compiled_layers_give_the_same(target, tiny_model, tmp_path):

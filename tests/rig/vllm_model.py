@@ -27,6 +27,22 @@ def _use_the_cpu():
     experts_config.current_platform = type("WithUngatedExperts", (CpuPlatform,), {"is_xpu": lambda _: True})()
 
 
+def load(spec):
+    """Return the spec's model, as vLLM's own loader fills it."""
+    _use_the_cpu()
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader
+
+    from nemo_rl.engines.vllm_engine import engine_args
+
+    config = engine_args(spec).create_engine_config()
+    with set_current_vllm_config(config), torch.no_grad():
+        _join(1, 1, 0, None)
+        model = _build(config)
+        get_model_loader(config.load_config).load_weights(model, config.model_config)
+    return model
+
+
 def load_twice(spec, buckets, reference, rank=0, store=None):
     """Updates one model with `buckets`, and has vLLM's own loader fill another from the folder `reference`.
 

@@ -13,6 +13,7 @@ import torch
 from nemo_rl.models.files import ModelFiles
 from nemo_rl.types import EngineSpec, GenerationRequest
 from tests.rig.configs import make_config
+from tests.rig.families import make_case
 from tests.rig.models import make_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
@@ -60,7 +61,7 @@ class Runner:
         self.work = step.num_scheduled_tokens
         self.execute_model_state = SimpleNamespace(input_batch=SimpleNamespace(req_ids=sorted(self.work)))
 
-    def repeater(self):
+    def repeater(self, _):
         """In place of `Repeater.of_pending_step`."""
         from nemo_rl.engines.vllm_bursts import _RunnersStep
 
@@ -237,7 +238,7 @@ def test_a_long_reply_takes_few_passes_of_the_scheduler_and_is_cached_for_the_ne
     seed = next(seed for seed in range(999) if len(wanted([7], 100, seed)[0]) == 100)
     first = core.add([7], 100, seed)
     core.drain()
-    assert (core.seen["Burst"], core.runner.steps) == (4, 100)
+    assert (core.seen["Burst"], core.runner.steps) == (3, 100)
     second = core.add([7, *core.replies[first][0], 9], 1, 0)
     core.drain()
     assert core.cached[second] == 100 // BLOCK * BLOCK
@@ -283,3 +284,30 @@ def test_only_a_small_model_without_recurrent_layers_gets_bursts(
     scheduler = chosen.scheduler_config.get_scheduler_cls()
     assert issubclass(scheduler, RuleScheduler)
     assert issubclass(scheduler, AsyncScheduler) == chosen.scheduler_config.async_scheduling
+
+
+@pytest.mark.parametrize(
+    ("case", "capability", "precision", "fused"),
+    [
+        ("qwen3", (9, 0), "bfloat16", True),
+        ("qwen3", (8, 0), "bfloat16", False),
+        ("qwen3", (10, 0), "bfloat16", False),
+        ("qwen3", (9, 0), "float32", False),
+        ("phi3", (9, 0), "bfloat16", False),
+    ],
+)
+def test_a_model_that_decodes_on_our_kernels_is_not_compiled(case, capability, precision, fused, tmp_path, monkeypatch):
+    from vllm.config import CompilationMode
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    from nemo_rl.engines.vllm_engine import engine_config
+
+    monkeypatch.setattr(type(current_platform), "device_type", "cpu")
+    monkeypatch.setattr(type(current_platform), "get_device_capability", lambda *_, **__: DeviceCapability(*capability))
+    monkeypatch.setattr("vllm.config.vllm.HAS_TRITON", True)
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+    config = make_config({"policy.model_name": make_case(case, tmp_path)})
+    chosen = engine_config(EngineSpec(config, ModelFiles(config.policy).info, "cuda", precision, 128, 2**30, 0.1))
+    assert chosen.parallel_config.worker_cls.endswith("FusedWorker" if fused else "BurstWorker")
+    assert (chosen.compilation_config.mode == CompilationMode.NONE) == fused

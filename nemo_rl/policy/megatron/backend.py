@@ -26,6 +26,7 @@ from nemo_rl.policy.attention import Layout
 from nemo_rl.policy.backend import MASTER, Sums, join_ranks
 from nemo_rl.policy.head import Head
 from nemo_rl.policy.lora import AdapterReference
+from nemo_rl.policy.megatron.accumulation import accumulating_product
 from nemo_rl.policy.megatron.arrangements import Arranger
 from nemo_rl.policy.megatron.conversion import parts_of
 from nemo_rl.policy.megatron.experts import Router
@@ -52,7 +53,7 @@ class MegatronBackend:
         start_model_parallelism(policy.megatron_cfg, spec.config.cluster.worker_timeout_s)
         self._spec = spec
         self._device = torch.device(spec.device)
-        self._head = Head(policy.generation, spec.model.vocab_size, spec.compiled)
+        self._head = Head(policy.generation, spec.model.vocab_size, spec.compiled, spec.keeps_logits)
 
         hf_config = read_config(spec.model.path, policy)
         describe = family_of(spec.model.family).megatron
@@ -144,7 +145,7 @@ class MegatronBackend:
 
         def forward(iterator: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Any]:
             batch = padded(next(iterator))
-            layout = Layout.of(batch, self._device)
+            layout = Layout.of(batch, self._device, self._model.config.has_kernels)
             piece = context_piece(len(batch.token_ids))
             routing = BatchRouting(batch, self._device, replay, self._routing if train else None)
 
@@ -190,7 +191,7 @@ class MegatronBackend:
         hidden = to_tensor_ranks(hidden_states, self._model.config.sequence_parallel).squeeze(1)
 
         def project(states: Tensor) -> Tensor:
-            return tensor_parallel.gather_from_tensor_model_parallel_region(states @ weight.T)
+            return tensor_parallel.gather_from_tensor_model_parallel_region(accumulating_product(states, weight))
 
         sources = layout.sources[places] - piece.start
         masks = layout.masks and layout.masks[places]

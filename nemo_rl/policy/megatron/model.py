@@ -15,6 +15,8 @@ from nemo_rl.config.schema import MegatronConfig
 from nemo_rl.errors import InputError
 from nemo_rl.models.family import HfConfig, MegatronSpec
 from nemo_rl.models.layers import Layer
+from nemo_rl.policy.kernels import has_kernels
+from nemo_rl.policy.megatron.accumulation import stand_in_for_apex
 from nemo_rl.policy.megatron.layer import DecoderLayer
 from nemo_rl.policy.megatron.parts import Norm
 from nemo_rl.types import PolicySpec
@@ -46,6 +48,8 @@ def build_model(hf_config: HfConfig, architecture: MegatronSpec, spec: PolicySpe
     config = TransformerConfig(
         **settings, activation_func=_ACTIVATIONS[activation], bias_activation_fusion=fuses_activation
     )
+    config.has_kernels = has_kernels(spec)
+    stand_in_for_apex()
 
     shapes = architecture.layers or [Layer()] * config.num_layers
     layers = [
@@ -110,6 +114,7 @@ def _execution(spec: PolicySpec) -> dict[str, Any]:
         "deallocate_pipeline_outputs": True,
         "moe_token_dispatcher_type": "alltoall",  # The default refuses variable lengths, even in a dense model.
         "calculate_per_token_loss": True,  # Gradients are then summed over micro-batches and ranks, not averaged.
+        "gradient_accumulation_fusion": True,
         "bf16": dtype == torch.bfloat16,
         "params_dtype": dtype,
         "pipeline_dtype": dtype,

@@ -6,6 +6,7 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 
 class Norm(nn.RMSNorm):
@@ -25,6 +26,15 @@ class WholeLinear(nn.Linear):
             sum_over_sequence_pieces(parameter)
 
 
+class _SwigluNetwork(MLP):
+    """The gradient of Megatron's activation takes nearly twice as long as its memory traffic."""
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        from nemo_rl.kernels.swiglu import swiglu
+
+        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
+
+
 def column_linear(config: Any, inputs: int, outputs: int, bias: bool) -> Any:
     return ColumnParallelLinear(inputs, outputs, config=config, init_method=config.init_method, bias=bias)
 
@@ -36,7 +46,9 @@ def row_linear(config: Any, inputs: int, outputs: int, bias: bool) -> Any:
 
 def dense_network(config: Any) -> Any:
     linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
-    return MLP(config, linears, ffn_hidden_size=config.ffn_hidden_size)
+    is_swiglu = config.gated_linear_unit and config.activation_func is silu and not config.add_bias_linear
+    kind = _SwigluNetwork if is_swiglu and config.has_kernels else MLP
+    return kind(config, linears, ffn_hidden_size=config.ffn_hidden_size)
 
 
 def with_bias(output: Tensor, bias: Tensor | None) -> Tensor:

@@ -18,6 +18,7 @@ from nemo_rl.models.names import StoredNames
 from nemo_rl.policy.attention import Layout
 from nemo_rl.policy.backend import Sums, join_ranks
 from nemo_rl.policy.host_optimizer import HostOptimizer
+from nemo_rl.policy.kernels import has_kernels
 from nemo_rl.policy.lora import AdapterReference
 from nemo_rl.policy.saving import open_weights
 from nemo_rl.policy.torch.lora import Adapter
@@ -71,7 +72,7 @@ class TorchBackend:
         with ExitStack() as stack:
             if reference and self.adapter_reference:
                 stack.enter_context(self.adapter_reference.in_place())
-            return [scorer(Layout.of(batch, self._device)).cpu().numpy() for batch in batches]
+            return [scorer(self._layout(batch)).cpu().numpy() for batch in batches]
 
     def backward(self, batches: Sequence[MicroBatch], keep: float, is_last: bool) -> list[Sums]:
         if not keep:
@@ -82,7 +83,7 @@ class TorchBackend:
                     parameter.grad.mul_(keep)
         reports = []
         for batch in batches:
-            logprobs = self._scorer(Layout.of(batch, self._device))
+            logprobs = self._scorer(self._layout(batch))
             loss, sums = policy_loss(logprobs, batch, self._spec.config.loss_fn)
             (loss * self._spec.world_size).backward()  # FSDP averages over the ranks.
             reports.append(sums)
@@ -108,6 +109,9 @@ class TorchBackend:
         self._optimizer.zero_grad()  # which frees the gradients
         scorers = [self._scorer, self._reference] if self._reference else [self._scorer]
         return [parameter for scorer in scorers for parameter in scorer.parameters()], []
+
+    def _layout(self, batch: MicroBatch) -> Layout:
+        return Layout.of(batch, self._device, has_kernels(self._spec))
 
 
 def _build_model(spec: PolicySpec, names: StoredNames) -> Any:
