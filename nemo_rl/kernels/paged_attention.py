@@ -16,7 +16,7 @@ from nemo_rl.kernels.overlap import OVERLAPPED, let_next_start, processors, wait
 
 _TOKENS = tl.constexpr(64)  # that a program reads at a time
 _MERGED = tl.constexpr(8)  # stretches at a time
-_PROGRAMS_PER_PROCESSOR = 4
+_PROGRAMS_PER_PROCESSOR = 3
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 

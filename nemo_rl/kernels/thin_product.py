@@ -11,7 +11,7 @@ from nemo_rl.kernels.swiglu import swiglu
 TILE = 64  # A matrix's sizes must be multiples of this.
 _MOST_ROWS = 128  # With more, cuBLAS is quicker.
 _MOST_GATED_ROWS = 64
-_LEAST_PART = 768  # inputs
+_LEAST_PART = 512  # inputs
 _SHARED_MEMORY = 200 * 1024  # bytes, of a multiprocessor's 227 KiB
 
 
@@ -23,19 +23,11 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     if len(x) > _MOST_ROWS:
         return (x @ weight.T)[None]
     outputs, inputs = weight.shape
-    tiles = outputs // TILE
-    count = max(min(processors(x.device) // tiles, inputs // _LEAST_PART), 1)
-    rows = _padded_rows(x)
-    if tiles > processors(x.device):
-        step, stages = TILE, 4
-    else:  # Each program has a multiprocessor to itself, and keeps as many loads under way as will fit.
-        step = TILE if inputs % (2 * TILE) else 2 * TILE
-        stages = min(_SHARED_MEMORY // ((TILE + rows) * step * x.element_size()), 6)
+    count = max(min(processors(x.device) * TILE // outputs, inputs // _LEAST_PART), 1)
+    step = TILE if inputs % (2 * TILE) else 2 * TILE
     length = triton.cdiv(inputs // step, count) * step
     parts = x.new_empty(triton.cdiv(inputs, length), len(x), outputs, dtype=torch.float32)
-    _product[tiles, len(parts)](
-        x, weight, parts, len(x), inputs, length, False, rows, TILE, step, num_stages=stages, **OVERLAPPED
-    )
+    _launch(x, weight, parts, length, (TILE, step), gated=False)
     return parts
 
 
@@ -44,17 +36,22 @@ def gated_product(x: Tensor, weight: Tensor) -> Tensor:
     if len(x) > _MOST_GATED_ROWS:
         return swiglu(x @ weight.T)
     outputs, inputs = weight.shape
-    rows = _padded_rows(x)
-    tile, stages = (TILE, 5) if rows < TILE else (2 * TILE, 4)  # Each tile reads all of `x` again.
+    tile = TILE  # Each reads all of `x` again, so there should be no more than run at once.
+    while tile < 4 * TILE and outputs // tile > processors(x.device) and not outputs % (2 * tile):
+        tile *= 2
     output = x.new_empty(len(x), outputs // 2)
-    _product[(outputs // tile,)](
-        x, weight, output, len(x), inputs, inputs, True, rows, tile, TILE, num_stages=stages, **OVERLAPPED
-    )
+    _launch(x, weight, output, inputs, (tile, TILE), gated=True)
     return output
 
 
-def _padded_rows(x: Tensor) -> int:
-    return max(triton.next_power_of_2(len(x)), 16)
+def _launch(x: Tensor, weight: Tensor, output: Tensor, part_length: int, tile: tuple[int, int], gated: bool) -> None:
+    """A program reads its weights a `tile` at a time, with as many loads under way as will fit."""
+    outputs, inputs = weight.shape
+    rows = max(triton.next_power_of_2(len(x)), 16)
+    stages = min(_SHARED_MEMORY // ((tile[0] + rows) * tile[1] * x.element_size()), 6)
+    options = {"num_stages": stages, "num_warps": max(tile[0] // 32, 4), **OVERLAPPED}
+    grid = (outputs // tile[0], triton.cdiv(inputs, part_length))
+    _product[grid](x, weight, output, len(x), inputs, part_length, gated, rows, *tile, **options)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -80,15 +77,13 @@ def _product(
     weight += outputs[:, None] * input_count + start
     x += tl.minimum(rows, row_count - 1) * input_count + start
     wait()
-    if ROWS > 64:  # Otherwise the next kernel's programs would be in this one's way.
-        let_next_start()
+    let_next_start()
 
     # The weights are the left factor, of which the tensor cores want 64 rows.
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for first in range(0, tl.minimum(part_length, input_count - start), INPUTS):
         inputs = first + tl.arange(0, INPUTS)
         total = tl.dot(tl.load(weight + inputs), tl.load(x + inputs).T, total)
-    let_next_start()
 
     if GATED:
         gate, up = total.T.reshape(ROWS, OUTPUTS // 2, 2).split()

@@ -25,7 +25,7 @@ def empty_cache(kernels, pages, key_heads, width):
 @pytest.mark.parametrize("rows", [1, 17, 64, 128, 129])
 def test_products(kernels, rows):
     real = [(1536, 8960), (17920, 1536), (2048, 1536), (960, 576)]
-    for outputs, inputs in [(128, 64), (128, 2368), (640, 128), *real * kernels.on_gpu]:
+    for outputs, inputs in [(128, 64), (128, 2368), (640, 128), (1280, 64), *real * kernels.on_gpu]:
         x, weight = kernels.random(rows, inputs), kernels.random(outputs, inputs, scale=inputs**-0.5)
         wanted = x.float() @ weight.float().T
         kernels.assert_close(product(x, weight).sum(0), wanted)
