@@ -385,7 +385,7 @@ class PolicySpec:
     address: str = "127.0.0.1"  # of its node
     stays_on_gpu: bool = False  # while the engines have their turn, it gives up only its gradients
     saves_in_background: bool = True  # False if its host has no room for a snapshot
-    keeps_logits: bool = False  # for the backward pass, as its GPU has room to spare
+    kept_targets: int = 0  # of a micro-batch, whose logits its GPU has room to keep for the backward pass
 
     @property
     def compiled(self) -> bool:

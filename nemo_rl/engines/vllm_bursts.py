@@ -22,7 +22,7 @@ from nemo_rl.engines.vllm_rules import RuleScheduler, completes_stop
 from nemo_rl.kernels.draw import draw
 
 _STEPS = 32
-_MOST_STEPS = 128  # While nothing arrives, each burst is twice as long as the last.
+_MOST_STEPS = 128  # While nothing arrives, and the worker sees every stop, each burst is twice as long as the last.
 _STEPS_AFTER_ARRIVAL = 8  # More requests may be on their way, and they wait for the burst to end.
 _MOST_STOPPED = 32  # sequences, or a quarter of the batch. Carrying that many along costs less than a new batch.
 
@@ -46,7 +46,8 @@ class BurstScheduler(RuleScheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         # Slots that are set aside beyond a reply's limit would only crowd the cache.
         left = min((request.max_tokens - request.num_output_tokens for request in self.running), default=0)
-        steps = _STEPS if self.waiting else max(min(2 * self._last_steps, left, _MOST_STEPS), _STEPS)
+        is_quiet = not self.waiting and not any(request.stop_strings for request in self.running)
+        steps = max(min(2 * self._last_steps, left, _MOST_STEPS), _STEPS) if is_quiet else _STEPS
         self.num_lookahead_tokens = steps - 1
         self._last_steps = 0
         step = super().schedule(throttle_prefills)

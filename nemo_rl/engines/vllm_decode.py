@@ -4,6 +4,7 @@ In a small batch, half of vLLM's step goes on starting and ending a layer's 12 k
 They use vLLM's weights and KV cache where they are. A step with a prompt in it is left to vLLM.
 """
 
+import logging
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from nemo_rl.kernels.between_products import Heads, Norm, add_and_norm, rotate_a
 from nemo_rl.kernels.paged_attention import attend, cut
 from nemo_rl.kernels.thin_product import TILE, gated_product, product
 
+log = logging.getLogger(__name__)
+
 _PLAIN_NETWORKS = ("LlamaMLP", "Qwen2MLP")  # Qwen3 has Qwen2's.
 
 
@@ -29,6 +32,8 @@ class FusedWorker(BurstWorker):
         if can_fuse(stack) and stack.layers[0].self_attn.attn.backend.name == "FLASH_ATTN":  # whose cache we know
             stack.forward = FusedStack(stack)
             self.has_vllm_attention = False
+        else:
+            log.warning("Our kernels do not suit this model after all. It decodes on vLLM's, uncompiled.")
 
 
 class FusedStack:
@@ -71,9 +76,9 @@ def can_fuse(stack: Any) -> bool:
 
 def _is_plain_attention(attention: Any) -> bool:
     rotary = attention.rotary_emb
-    has_plain_rotation = type(rotary).forward_native is RotaryEmbedding.forward_native and rotary.is_neox_style
     return (
-        has_plain_rotation
+        getattr(type(rotary), "forward_native", None) is RotaryEmbedding.forward_native
+        and rotary.is_neox_style
         and rotary.rotary_dim == attention.head_dim
         and attention.head_dim in HEAD_WIDTHS
         and attention.attn.sliding_window is None

@@ -20,7 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from nemo_rl.algorithm.masks import compress_mask
 from nemo_rl.concurrency import Thread
 from nemo_rl.engines.vllm_rules import Rules
-from nemo_rl.kernels import HOPPER
+from nemo_rl.kernels import HEAD_WIDTHS, HOPPER
 from nemo_rl.models.vocabulary import GrammarError, GrammarMatcher, vocabulary_of
 from nemo_rl.types import Distribution, EngineSpec, Generation, GenerationRequest, Routes, TokenMask
 from nemo_rl.weights.buckets import Manifest
@@ -74,7 +74,7 @@ def engine_config(spec: EngineSpec) -> Any:
     possible = config.use_v2_model_runner and config.parallel_config.world_size == 1 and not recurrent
     if possible and spec.model.num_parameters < _SMALL_MODEL and not model.enforce_eager:
         worker = "nemo_rl.engines.vllm_bursts.BurstWorker"
-        if _suits_our_kernels(spec, model.architecture):
+        if _suits_our_kernels(spec, model):
             worker = "nemo_rl.engines.vllm_decode.FusedWorker"
             arguments.compilation_config = CompilationConfig(mode="NONE", cudagraph_mode="FULL_DECODE_ONLY")
             config = arguments.create_engine_config()
@@ -88,9 +88,18 @@ def engine_config(spec: EngineSpec) -> Any:
     return config
 
 
-def _suits_our_kernels(spec: EngineSpec, architecture: str) -> bool:
-    is_hopper = current_platform.is_device_capability_family(10 * HOPPER)
-    return is_hopper and architecture in _FUSED and spec.precision == "bfloat16" and not any(spec.model.windows)
+def _suits_our_kernels(spec: EngineSpec, model: Any) -> bool:
+    """Judge by the config, before anything is compiled. `vllm_decode.can_fuse` has the last word, on the layers."""
+    config = model.hf_config
+    return (
+        current_platform.is_device_capability_family(10 * HOPPER)
+        and model.architecture in _FUSED
+        and spec.precision == "bfloat16"
+        and model.get_head_size() in HEAD_WIDTHS
+        and not any(spec.model.windows)
+        and not (config.model_type == "llama" and config.attention_bias)
+        and config.rope_parameters["rope_type"] != "longrope"
+    )
 
 
 def sampling_params(spec: EngineSpec, request: GenerationRequest) -> SamplingParams:

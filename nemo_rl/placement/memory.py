@@ -47,12 +47,13 @@ class TrainerMemory:
         return self.fixed + self.state
 
     def peak(self, micro_batch_tokens: int) -> int:
-        return self.at_rest + self.gradients + self._tokens(micro_batch_tokens) * self.per_token
+        return self.at_rest + self.gradients + self.most_tokens(micro_batch_tokens) * self.per_token
 
     def kept_logits(self, micro_batch_tokens: int) -> int:
-        return self.logits_per_token and self._tokens(micro_batch_tokens) * self.logits_per_token + _KEPT_HEAD_CHUNK
+        logits = self.most_tokens(micro_batch_tokens) * self.logits_per_token
+        return logits + _KEPT_HEAD_CHUNK if logits else 0
 
-    def _tokens(self, micro_batch_tokens: int) -> int:
+    def most_tokens(self, micro_batch_tokens: int) -> int:
         return min(max(micro_batch_tokens, self.longest_tokens), self.step_tokens)
 
 

@@ -128,7 +128,7 @@ def _plan_on_gpus(
         memory_bytes=memory.budget - memory.beside_trainer(cache) - GIB if config.cluster.gpu_memory_gib else None,
         stays_on_gpu=memory.sharing is Sharing.TURNS_IN_PLACE,
         saves_in_background=choice.saves_in_background,
-        keeps_logits=logits > 0,
+        kept_targets=memory.trainer.most_tokens(tokens) if logits else 0,
     )
     engine = EngineSpec(
         config,

@@ -18,9 +18,9 @@ _KEPT_CHUNK = 4  # times as many, which takes fewer calls
 
 
 class Head:
-    def __init__(self, sampling: GenerationConfig, vocab_size: int, compiled: bool, keeps_logits: bool = False) -> None:
-        """Unless it `keeps_logits`, the backward pass computes them again."""
-        self._keeps_logits = keeps_logits
+    def __init__(self, sampling: GenerationConfig, vocab_size: int, compiled: bool, kept_targets: int = 0) -> None:
+        """With more than `kept_targets`, the logits are not kept for the backward pass, but computed again."""
+        self._kept_targets = kept_targets
         self._vocab_size = vocab_size
         pick = for_any_length(_pick) if compiled else _pick
         self._pick: Callable[[Tensor, Tensor], Tensor] = partial(pick, sampling=sampling)
@@ -40,7 +40,7 @@ class Head:
                 logits = logits[:, : self._vocab_size]
             return self.pick(logits, tokens, allowed)
 
-        keeps = self._keeps_logits and not masks
+        keeps = len(targets) <= self._kept_targets and not masks
         size = CHUNK_LOGITS[hidden.device.type] * (_KEPT_CHUNK if keeps else 1)
         count = math.ceil(len(targets) * self._vocab_size / size)
         if count <= 1:

@@ -14,6 +14,13 @@ from tests.rig.families import make_case
 
 PAGE = 16
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e3,
+    "short_factor": [1.0] * 16,
+    "long_factor": [2.0] * 16,
+    "original_max_position_embeddings": 4096,
+}
 
 
 def empty_cache(kernels, pages, key_heads, width):
@@ -94,6 +101,7 @@ def test_a_model_decodes_as_transformers_does(kernels, case, tmp_path):
     [
         ("llama_untied_with_biases", {}),
         ("llama", {"head_dim": 48}),
+        ("llama", {"rope_parameters": LONGROPE}),
         ("llama", {"hidden_size": 96}),
         ("llama", {"partial_rotary_factor": 0.5}),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2}),

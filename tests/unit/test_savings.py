@@ -175,3 +175,23 @@ def test_a_cgroups_limits_count(tmp_path, cgroup, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (host_memory(tmp_path), count_cores(tmp_path)) == (4096, 1)
+
+
+@pytest.mark.parametrize(
+    ("gib", "settings", "keeps"),
+    [
+        (139, {}, True),
+        (79, {}, False),
+        (139, {"policy.generation.top_p": 0.9}, False),
+        (139, {"policy.sequence_packing.train_mb_tokens": 8192}, False),
+        (139, {"policy.activation_checkpointing": True}, False),
+        (139, {"policy.backend": "torch"}, False),
+    ],
+)
+def test_logits_are_kept_only_in_memory_that_nothing_else_wants(small, gib, settings, keeps):
+    made = make_plan(config_with(SHORT | settings), small, [Node(16, (Gpu("0", gib * GIB, gib * GIB),))])
+    tokens = made.micro_batch_tokens
+    assert made.ranks[0][0].kept_targets == tokens * keeps
+    beyond = made.peak_bytes - made.choice.memory.peak(tokens, made.replicas[0][0].kv_bytes)
+    assert beyond == (tokens * 49152 * 2 + GIB) * keeps
+    assert made.peak_bytes <= 0.95 * gib * GIB

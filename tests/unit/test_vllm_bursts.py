@@ -244,6 +244,17 @@ def test_a_long_reply_takes_few_passes_of_the_scheduler_and_is_cached_for_the_ne
     assert core.cached[second] == 100 // BLOCK * BLOCK
 
 
+def test_bursts_grow_while_nothing_arrives_and_set_little_aside_beyond_a_replys_limit(model):
+    core = Core(model)
+    core.add([7], 150, next(seed for seed in range(9999) if len(wanted([7], 150, seed)[0]) == 150))
+    steps = []
+    while not core.replies:
+        core.step()
+        steps.append(core.runner.steps - sum(steps))
+    assert steps == [8, 32, 64, 46]
+    assert len(core.runner.sequences["0"].blocks) == 150 // BLOCK + 1
+
+
 def test_a_burst_ends_once_every_reply_has_stopped(model):
     core = Core(model)
     core.add([7], 100, next(seed for seed in range(999) if len(wanted([7], 100, seed)[0]) == 11))
@@ -293,6 +304,10 @@ def test_only_a_small_model_without_recurrent_layers_gets_bursts(
         ("qwen3", (8, 0), "bfloat16", False),
         ("qwen3", (10, 0), "bfloat16", False),
         ("qwen3", (9, 0), "float32", False),
+        ("llama", (9, 0), "bfloat16", True),
+        ("qwen2", (9, 0), "bfloat16", True),
+        ("qwen3_moe", (9, 0), "bfloat16", True),
+        ("llama_untied_with_biases", (9, 0), "bfloat16", False),
         ("phi3", (9, 0), "bfloat16", False),
     ],
 )

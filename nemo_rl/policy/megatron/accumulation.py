@@ -37,6 +37,8 @@ class _Product(torch.autograd.Function):
 
 
 def _add_weight_gradient(x: Tensor, gradient: Tensor, total: Tensor) -> None:
+    if not len(x):
+        return
     if x.is_cuda and x.dtype != total.dtype:  # Only CUDA has a product whose result is wider than its factors.
         torch.addmm(total, gradient.T, x, out_dtype=total.dtype, out=total)
     else:
