@@ -1,4 +1,4 @@
-"""Triton kernels for Hopper GPUs. They know tensors, and nothing of vLLM or Megatron.
+"""Triton kernels for Hopper GPUs, of which `draw` suits others too. They know tensors, and nothing of vLLM or Megatron.
 
 Triton comes only with torch's CUDA builds, so code that also runs elsewhere imports these modules late.
 """
