@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = tl.constexpr(2048)
+from nemo_rl.kernels.logit_blocks import BLOCK, load_block, log_sum_exp
 
 
 def draw(
@@ -21,7 +21,7 @@ def draw(
     is taken. Otherwise the noise depends on the seed and on the row's entry in `positions`, and on nothing else.
     """
     rows, size = logits.shape
-    blocks = triton.cdiv(size, _BLOCK.value)
+    blocks = triton.cdiv(size, BLOCK.value)
     summaries = logits.new_empty(rows, blocks, 2, dtype=torch.float32)
     tokens = logits.new_empty(rows, dtype=torch.int64)
     logprobs = logits.new_empty(rows, dtype=torch.float32)
@@ -30,19 +30,6 @@ def draw(
     noise = (owners, temperatures, seeds, positions.contiguous())
     _draw[(rows,)](*given, *noise, tokens, logprobs, triton.next_power_of_2(blocks), num_warps=8)
     return tokens, logprobs
-
-
-@triton.jit
-def _load_block(logits: tl.tensor, stride: int, size: int, block: tl.tensor) -> tl.tensor:
-    tokens = block * _BLOCK + tl.arange(0, _BLOCK)
-    row = logits + tl.program_id(0).to(tl.int64) * stride
-    return tl.load(row + tokens, tokens < size, -float("inf")).to(tl.float32)
-
-
-@triton.jit
-def _log_sum_exp(x: tl.tensor) -> tl.tensor:
-    shift = tl.maximum(x.max(), -1e30)  # A filter may have left nothing of a block.
-    return shift + tl.log(tl.exp(x - shift).sum())
 
 
 @triton.jit
@@ -55,10 +42,10 @@ def _gumbel(seed: tl.tensor, counters: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _summarise(logits: tl.tensor, stride: int, size: int, summaries: tl.tensor) -> None:
-    x = _load_block(logits, stride, size, tl.program_id(1))
+    x = load_block(logits, stride, size, tl.program_id(1))
     summaries += 2 * (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1))
     tl.store(summaries, x.max())
-    tl.store(summaries + 1, _log_sum_exp(x))
+    tl.store(summaries + 1, log_sum_exp(x))
 
 
 @triton.jit
@@ -81,15 +68,15 @@ def _draw(
     seed = tl.load(seeds + owner)
     counter = tl.load(positions + row).to(tl.int64) << 32  # The tokens' noise counts up from here, then the blocks'.
 
-    count = tl.cdiv(size, _BLOCK)
+    count = tl.cdiv(size, BLOCK)
     blocks = tl.arange(0, BLOCKS)
     summaries += 2 * (row * count + blocks)
     maxima = tl.load(summaries, blocks < count, -float("inf"))
     totals = tl.load(summaries + 1, blocks < count, -float("inf"))
-    block = tl.argmax(tl.where(is_greedy, maxima, totals + _gumbel(seed, counter + count * _BLOCK + blocks)), 0)
+    block = tl.argmax(tl.where(is_greedy, maxima, totals + _gumbel(seed, counter + count * BLOCK + blocks)), 0)
 
-    x = _load_block(logits, stride, size, block)
-    within = tl.arange(0, _BLOCK)
-    choice = tl.argmax(tl.where(is_greedy, x, x + _gumbel(seed, counter + block * _BLOCK + within)), 0)
-    tl.store(tokens + row, tl.minimum(block * _BLOCK + choice, size - 1))  # in range, even if the logits are NaN
-    tl.store(logprobs + row, tl.where(within == choice, x, 0.0).sum() - _log_sum_exp(totals))
+    x = load_block(logits, stride, size, block)
+    within = tl.arange(0, BLOCK)
+    choice = tl.argmax(tl.where(is_greedy, x, x + _gumbel(seed, counter + block * BLOCK + within)), 0)
+    tl.store(tokens + row, tl.minimum(block * BLOCK + choice, size - 1))  # in range, even if the logits are NaN
+    tl.store(logprobs + row, tl.where(within == choice, x, 0.0).sum() - log_sum_exp(totals))

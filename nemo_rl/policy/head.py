@@ -11,19 +11,19 @@ from torch.utils.checkpoint import checkpoint
 from nemo_rl.algorithm.masks import MaskTable
 from nemo_rl.algorithm.sampling import sampling_logits
 from nemo_rl.config.schema import GenerationConfig
-from nemo_rl.policy.kernels import for_any_length
+from nemo_rl.policy.kernels import for_any_length, has_kernels
+from nemo_rl.types import PolicySpec
 
 CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**25}
 _KEPT_CHUNK = 4  # times as many, which takes fewer calls
 
 
 class Head:
-    def __init__(self, sampling: GenerationConfig, vocab_size: int, compiled: bool, kept_targets: int = 0) -> None:
+    def __init__(self, spec: PolicySpec, kept_targets: int = 0) -> None:
         """With more than `kept_targets`, the logits are not kept for the backward pass, but computed again."""
         self._kept_targets = kept_targets
-        self._vocab_size = vocab_size
-        pick = for_any_length(_pick) if compiled else _pick
-        self._pick: Callable[[Tensor, Tensor], Tensor] = partial(pick, sampling=sampling)
+        self._vocab_size = spec.model.vocab_size
+        self._pick = _picker(spec)
 
     def pick(self, logits: Tensor, targets: Tensor, masks: MaskTable | None) -> Tensor:
         """Return the logprobs of `targets` [N] under the distributions that were sampled from, given logits [N, V]."""
@@ -49,6 +49,15 @@ class Head:
         parts = zip(hidden.chunk(count), targets.chunk(count), [masks and masks[each] for each in places], strict=True)
         run = chunk if keeps else partial(checkpoint, chunk, use_reentrant=False, preserve_rng_state=False)
         return torch.cat([run(*part) for part in parts])
+
+
+def _picker(spec: PolicySpec) -> Callable[[Tensor, Tensor], Tensor]:
+    sampling = spec.config.policy.generation
+    if has_kernels(spec) and sampling.temperature and sampling.top_k is None and sampling.top_p == 1:
+        from nemo_rl.kernels.pick import pick
+
+        return partial(pick, temperature=sampling.temperature)
+    return partial(for_any_length(_pick) if spec.compiled else _pick, sampling=sampling)
 
 
 def _pick(logits: Tensor, targets: Tensor, sampling: GenerationConfig) -> Tensor:

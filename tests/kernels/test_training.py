@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
+from nemo_rl.kernels.branch_norm import branch_norm
+from nemo_rl.kernels.pick import pick
 from nemo_rl.kernels.swiglu import swiglu
 from nemo_rl.kernels.tree_attention import tree_attention
 from nemo_rl.kernels.tree_blocks import TreeBlocks
@@ -84,11 +86,39 @@ def test_swiglu_and_its_gradient(kernels):
     kernels.assert_close(*(torch.autograd.grad(each, x, gradient)[0].float() for each in (got, wanted)))
 
 
+@pytest.mark.parametrize(("width", "has_change"), [(48, False), (1536, True), (7168, True)])
+def test_branch_norm_and_its_gradient(kernels, width, has_change):
+    rows = 2000 if kernels.on_gpu else 60  # more than there are programs
+    stream, change, gain = (kernels.random(*shape).requires_grad_() for shape in [(rows, 1, width)] * 2 + [(width,)])
+    got = branch_norm(stream, change if has_change else None, gain, 0.1)
+    total = stream.float() + has_change * change.float()
+    wanted = (total, rms_norm(total, (width,), gain.float(), 0.1))
+    for pair in zip(got, wanted, strict=True):
+        kernels.assert_close(*pair)
+    given = (stream, gain, change)[: 2 + has_change]
+    gradients = [kernels.random(rows, 1, width) for _ in got]
+    for ours, theirs in zip(*(torch.autograd.grad(each, given, gradients) for each in (got, wanted)), strict=True):
+        kernels.assert_close(ours, theirs.float())
+
+
+@pytest.mark.parametrize(("size", "temperature"), [(100, 1.0), (4096, 0.6), (5003, 1.3)])
+def test_picked_logprobs_and_their_gradient(kernels, size, temperature):
+    padded = kernels.random(6, size + 8, scale=4)
+    padded[0, 2:] = -torch.inf  # as under a grammar
+    logits = padded.requires_grad_()[:, :size]
+    targets = torch.tensor([1, 0, size - 1, 50, size // 2, 7], device=kernels.device)
+    got = pick(logits, targets, temperature)
+    wanted = (logits.double() / temperature).log_softmax(1)[range(6), targets]
+    torch.testing.assert_close(got, wanted.float(), atol=2e-5, rtol=0)
+    gradient = kernels.random(6).float()
+    kernels.assert_close(*(torch.autograd.grad(each, padded, gradient)[0].float() for each in (got, wanted)))
+
+
 @pytest.mark.parametrize("backend", ["torch", "megatron"])
 async def test_an_update_on_a_tree_is_the_oracles(kernels, backend, tiny_model, tmp_path, monkeypatch):
     if not kernels.on_gpu:
         megatron_cpu.install(monkeypatch.setattr)
-        for module in ("torch.backend", "megatron.model"):
+        for module in ("torch.backend", "megatron.model", "head"):
             monkeypatch.setattr(f"nemo_rl.policy.{module}.has_kernels", lambda _: True)
     monkeypatch.setattr("nemo_rl.policy.attention._attend_run", None)
     target = Target(backend, "torch", kernels.device, str(kernels.dtype).removeprefix("torch."))

@@ -53,7 +53,7 @@ class MegatronBackend:
         start_model_parallelism(policy.megatron_cfg, spec.config.cluster.worker_timeout_s)
         self._spec = spec
         self._device = torch.device(spec.device)
-        self._head = Head(policy.generation, spec.model.vocab_size, spec.compiled, spec.kept_targets)
+        self._head = Head(spec, spec.kept_targets)
 
         hf_config = read_config(spec.model.path, policy)
         describe = family_of(spec.model.family).megatron

@@ -10,7 +10,7 @@ from nemo_rl.policy.megatron.attention import LatentSelfAttention, self_attentio
 from nemo_rl.policy.megatron.experts import Mixture
 from nemo_rl.policy.megatron.inputs import LayerInputs
 from nemo_rl.policy.megatron.mamba import MambaMixer
-from nemo_rl.policy.megatron.parts import Norm, dense_network, with_bias
+from nemo_rl.policy.megatron.parts import BranchNorm, dense_network, with_bias
 
 
 class DecoderLayer(nn.Module):
@@ -20,7 +20,7 @@ class DecoderLayer(nn.Module):
         self._shape = shape
         self.layer_number = index + 1
         if shape.mixer:
-            self.input_layernorm = Norm(config, config.hidden_size, config.layernorm_epsilon)
+            self.input_layernorm = BranchNorm(config)
         match shape.mixer:
             case Attention():
                 self.self_attention = self_attention(config, shape.mixer, index, window)
@@ -29,7 +29,7 @@ class DecoderLayer(nn.Module):
             case Mamba():
                 self.mixer = MambaMixer(config, shape.mixer)
         if shape.feed_forward:
-            self.pre_mlp_layernorm = Norm(config, config.hidden_size, config.layernorm_epsilon)
+            self.pre_mlp_layernorm = BranchNorm(config)
         match shape.feed_forward:
             case Dense():
                 self.mlp = dense_network(config)
@@ -38,11 +38,15 @@ class DecoderLayer(nn.Module):
 
     def forward(self, hidden_states: Tensor, packed_seq_params: LayerInputs, **_: Any) -> tuple[Tensor, None]:
         """The hidden states are [tokens, 1, width]."""
-        hidden = hidden_states
+        stream = hidden_states
+        change: Any = None
         if self._shape.mixer:
-            hidden = hidden + self._mix(self.input_layernorm(hidden), packed_seq_params)
+            stream, normalised = self.input_layernorm(stream, change)
+            change = self._mix(normalised, packed_seq_params)
         if self._shape.feed_forward:
-            hidden = hidden + self._feed_forward(self.pre_mlp_layernorm(hidden), packed_seq_params)
+            stream, normalised = self.pre_mlp_layernorm(stream, change)
+            change = self._feed_forward(normalised, packed_seq_params)
+        hidden = stream + change
         # A pipeline stage frees its output once it is sent, which it cannot do with a view.
         return make_viewless_tensor(hidden, hidden.requires_grad, keep_graph=True), None
 

@@ -17,6 +17,23 @@ class Norm(nn.RMSNorm):
         sum_over_sequence_pieces(self.weight)
 
 
+class BranchNorm(Norm):
+    """The norm with which a block branches off the residual stream."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config, config.hidden_size, config.layernorm_epsilon)
+        self._config = config
+
+    def forward(self, stream: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """Add the last block's `change` to the stream. Return the stream, and the stream normalised."""
+        if self._config.has_kernels:
+            from nemo_rl.kernels.branch_norm import branch_norm
+
+            return branch_norm(stream, change, self.weight, self._config.layernorm_epsilon)
+        total = stream if change is None else stream + change
+        return total, super().forward(total)
+
+
 class WholeLinear(nn.Linear):
     """A narrow projection that each tensor-parallel rank holds whole."""
 

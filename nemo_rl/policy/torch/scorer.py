@@ -54,7 +54,7 @@ class Scorer(nn.Module):
     def __init__(self, model: Any, spec: PolicySpec) -> None:
         super().__init__()
         self.model = model
-        self._head = Head(spec.config.policy.generation, spec.model.vocab_size, spec.compiled)
+        self._head = Head(spec)
         self._dtype = getattr(torch, spec.precision)
         self._packed = spec.model.plain_reason is None
         self._keeps_rounded_weights = not spec.config.policy.recomputes
