@@ -155,7 +155,7 @@ class BurstWorker(Worker):
             allowed = allowances[rows] > step + 1
             going = rows[allowed & ~stopped[rows]]
             if batch.repeater and allowed.all() and len(rows) - len(going) < min(len(rows) / 4, _MOST_STOPPED):
-                following = batch.repeater.launch()
+                following = batch.repeater.launch(stopped[rows])
             elif len(going):
                 self._execute([names[row] for row in going.tolist()], lengths[going] + step)
                 batch, following = self._sample(row_of)

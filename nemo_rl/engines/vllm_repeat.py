@@ -5,6 +5,7 @@ the positions, the cache slots and the input tokens change, and all three follow
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from vllm.config.compilation import CUDAGraphMode
+from vllm.v1.worker.gpu.buffer_utils import async_copy_to_gpu
 from vllm.v1.worker.gpu.input_batch import prepare_pos_seq_lens
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from nemo_rl.engines.recording import Recording
 from nemo_rl.kernels.draw import draw
+
+_RECORD_AT = 8  # repeats. The burst after an arrival has fewer, and would not gain.
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,13 @@ class Repeater:
         self._batch = batch
         self._graph = graph
         self._block_tables = runner.block_tables.get_dummy_block_tables(batch.num_reqs_after_padding)  # as last filled
+        self._slots = runner.block_tables.slot_mappings[:, : batch.num_tokens_after_padding]
         self._ones = batch.seq_lens.new_ones(batch.num_reqs)
         self._zeros = batch.seq_lens.new_zeros(batch.num_reqs)
+        self._is_going = torch.ones_like(self._ones, dtype=torch.bool)
+        self._stopped_count = 0
+        self._launches = 0
+        self._recording: Recording[tuple[Tensor, Tensor]] | None = None
 
     @classmethod
     def of_pending_step(cls, runner: Any, has_vllm_attention: bool) -> Self | None:
@@ -55,33 +65,52 @@ class Repeater:
         return cls(runner, batch, graph, has_vllm_attention) if graph.cg_mode == CUDAGraphMode.FULL else None
 
     @torch.inference_mode()
-    def launch(self) -> RepeatedStep:
+    def launch(self, stopped: NDArray[np.bool_]) -> RepeatedStep:
+        """What is sampled for the `stopped` sequences means nothing, and neither does what they write to the cache."""
+        if not self._launches:
+            self._write_inputs()
+        self._launches += 1
+        if self._has_vllm_attention:
+            self._plan_attention()
+        elif stopped.sum() > self._stopped_count:
+            self._stopped_count = stopped.sum()
+            async_copy_to_gpu(~stopped, out=self._is_going)
+        graphs = self._runner.cudagraph_manager
+        finish = partial(self._finish_step, graphs.run_fullgraph(self._graph)[: self._batch.num_reqs])
+        if self._launches == _RECORD_AT and not self._has_filters():
+            self._recording = Recording.of(finish, graphs.pool)
+        sampled = self._recording.replay() if self._recording else finish()
+        tokens, logprobs = (each.to("cpu", non_blocking=True) for each in sampled)
+        step = RepeatedStep(tokens, logprobs, torch.cuda.Event(blocking=True))
+        step.copied.record()
+        return step
+
+    def _has_filters(self) -> bool:
+        """vLLM's top-k and top-p are not made to be recorded."""
+        batch = self._batch
+        filters = self._runner.sampler.sampling_states.get_top_k_top_p(batch.idx_mapping, batch.idx_mapping_np)
+        return any(each is not None for each in filters)
+
+    def _finish_step(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the step's tokens and logprobs, and make ready for another."""
         runner = self._runner
         batch = self._batch
-        count = batch.num_reqs
-        self._advance_inputs()
-        logits = runner.model.compute_logits(runner.cudagraph_manager.run_fullgraph(self._graph)[:count])
-        positions = batch.positions[:count]
+        positions = batch.positions[: batch.num_reqs]
         logits = runner.sampler.apply_sampling_params(
-            logits,
+            runner.model.compute_logits(hidden),
             batch.idx_mapping,
             batch.idx_mapping_np,
             positions,
-            batch.input_ids[:count],
+            batch.input_ids[: batch.num_reqs],
             batch.expanded_local_pos,
         )
         states = runner.sampler.sampling_states
         tokens, logprobs = draw(logits, batch.idx_mapping, states.temperature.gpu, states.seeds.gpu, positions)
         runner.postprocess_sampled(batch.idx_mapping, tokens[:, None], self._ones, self._zeros, batch.query_start_loc)
-        step = RepeatedStep(
-            tokens.to("cpu", non_blocking=True),
-            logprobs.to("cpu", non_blocking=True),
-            torch.cuda.Event(blocking=True),
-        )
-        step.copied.record()
-        return step
+        self._write_inputs()
+        return tokens, logprobs
 
-    def _advance_inputs(self) -> None:
+    def _write_inputs(self) -> None:
         """Write the next step's inputs where the graph reads them."""
         runner = self._runner
         batch = self._batch
@@ -90,11 +119,17 @@ class Repeater:
         batch.input_ids[: batch.num_reqs] = states.last_sampled_tokens.view(-1).index_select(0, batch.idx_mapping)
         computed = states.num_computed_tokens.gpu
         prepare_pos_seq_lens(batch.idx_mapping, batch.query_start_loc, computed, buffers.positions, buffers.seq_lens)
-        np.asarray(batch.seq_lens_cpu_upper_bound)[: batch.num_reqs] += 1
-        slots = runner.block_tables.compute_slot_mappings(
+        if not self._has_vllm_attention:  # Ours reads nothing for a length of 0.
+            buffers.seq_lens[: batch.num_reqs].mul_(self._is_going)
+        runner.block_tables.compute_slot_mappings(
             batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
         )
-        if self._has_vllm_attention:  # It is planned outside the graph.
-            runner.model_state.prepare_attn(
-                batch, CUDAGraphMode.FULL, self._block_tables, slots, runner.attn_groups, runner.kv_cache_config
-            )
+
+    def _plan_attention(self) -> None:
+        """vLLM does that on the host, outside its graph."""
+        runner = self._runner
+        batch = self._batch
+        np.asarray(batch.seq_lens_cpu_upper_bound)[: batch.num_reqs] += 1
+        runner.model_state.prepare_attn(
+            batch, CUDAGraphMode.FULL, self._block_tables, self._slots, runner.attn_groups, runner.kv_cache_config
+        )

@@ -67,9 +67,11 @@ class Runner:
 
         work = self.work
 
-        def launch():
+        def launch(stopped):
             assert self.work is work
             self.repeats += 1
+            for name in np.array(sorted(work))[stopped]:  # The cache gets junk in place of its last token.
+                self.sequences[name].tokens[-1] = -1
             return _RunnersStep(self.sample_tokens(None))
 
         return SimpleNamespace(launch=launch) if set(work.values()) == {1} else None
