@@ -225,7 +225,8 @@ class Run(Job):
         )
         await self.stack.enter_async_context(tracker)
         failures = FailureGuard(self._prompts.source_row, has_one_row=self._prompts.num_source_rows == 1)
-        scheduler = Scheduler(sampler, play, config.grpo, start.step, stop, failures, self._prompts.dataset_of)
+        lull = workers.precedence.lull if workers.precedence else None
+        scheduler = Scheduler(sampler, play, config.grpo, start.step, stop, failures, self._prompts.dataset_of, lull)
         trainer = self._make_trainer(workers, files.info, total_steps)
         weights = TimedSync(workers.weights, stop)
         saver = Saver(checkpoints, identity, workers.policy, weights, write_description)
@@ -277,6 +278,7 @@ class Run(Job):
             starts_early=config.can_train_early and spec.device == "cuda" and not plan.offload,
             compute=Compute(flops, peak and peak * len(plan.ranks)),
             kl_in_reward=KlInReward.of(config.grpo, config.loss_fn),
+            make_way=workers.precedence.make_way if workers.precedence else None,
         )
 
     def _stop_event(self) -> asyncio.Event:

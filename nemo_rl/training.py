@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import batched, islice
@@ -174,8 +174,9 @@ class Trainer:
         starts_early: bool = False,
         compute: Compute | None = None,
         kl_in_reward: KlInReward | None = None,
+        make_way: Callable[[Sequence[Group]], Awaitable[None]] | None = None,
     ) -> None:
-        """`starts_early` says whether `begin_with` may be called."""
+        """`starts_early` says whether `begin_with` may be called. `make_way` is awaited before each step."""
         self.stopwatch = Stopwatch()
         self.starts_early = starts_early
         self._policy = policy
@@ -187,6 +188,7 @@ class Trainer:
         self._updates = self._new_updates()
         self._waiting: list[Group] = []
         self._compute = compute
+        self._make_way = make_way
         self._earlier_seconds = 0.0  # on the stopwatch, before this step
 
     async def begin_with(self, groups: Sequence[Group]) -> None:
@@ -200,6 +202,8 @@ class Trainer:
 
     async def step(self, step: int, groups: list[Group]) -> StepResult:
         """Train on `groups`, which include those that `begin_with` was given."""
+        if self._make_way:
+            await self._make_way(groups)
         with self.stopwatch.running():
             if self._max_logprob_error:
                 groups = await without_drifted(self._policy, groups, self._max_logprob_error, self._packing)

@@ -167,10 +167,13 @@ class TorchEngine:
     async def connect(self, links: list[Link]) -> None:
         self._receiver = await self._thread.run(Receiver, links[0], torch.device(self._spec.device))
 
-    async def begin_update(self) -> None:
-        self._parts = {}
+    async def pause(self) -> None:
         if not self._updating:
             self._updating = await self._turn.acquire()
+
+    async def begin_update(self) -> None:
+        self._parts = {}
+        await self.pause()
 
     async def load_bucket(self, manifest: Manifest) -> None:
         assert self._receiver

@@ -208,11 +208,14 @@ class VllmEngine:
     async def connect(self, links: list[Link]) -> None:
         await self._llm.collective_rpc("connect_weights", args=(pickle.dumps(links),))
 
+    async def pause(self) -> None:
+        self._paused = True
+        recompute = self._spec.config.grpo.async_grpo.recompute_kv_cache_after_weight_updates
+        await self._llm.pause_generation(mode="keep", clear_cache=recompute)  # The default would abort the requests.
+
     async def begin_update(self) -> None:
-        if self._running:  # The default mode would abort them.
-            self._paused = True
-            recompute = self._spec.config.grpo.async_grpo.recompute_kv_cache_after_weight_updates
-            await self._llm.pause_generation(mode="keep", clear_cache=recompute)
+        if self._running and not self._paused:
+            await self.pause()
 
     async def load_bucket(self, manifest: Manifest) -> None:
         await self._llm.collective_rpc("load_bucket", args=(manifest,))

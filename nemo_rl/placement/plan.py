@@ -27,6 +27,7 @@ class Plan:
     dp_size: int  # data-parallel size
     micro_batch_tokens: int
     offload: bool  # whether trainer and engines take turns in GPU memory
+    contended: bool = False  # whether both stay on the same GPUs, which either can keep busy
     judges: list[tuple[EngineSpec, Place]] = field(default_factory=list)
     trainer_bytes: int = 0  # expected on a GPU that trains, at the peak
     engine_bytes: int = 0  # expected on a GPU that generates, for all its replicas
@@ -146,12 +147,19 @@ def _plan_on_gpus(
         dp_size=data_parallel_size(policy.megatron_cfg, len(training)),
         micro_batch_tokens=tokens,
         offload=memory.sharing.takes_turns,
+        contended=memory.sharing is Sharing.TOGETHER and _keeps_a_gpu_busy(config, model),
         judges=room.judges.replicas,
         trainer_bytes=memory.trainer.peak(tokens) + logits,
         engine_bytes=memory.engine_bytes(cache),
         peak_bytes=memory.peak(tokens, cache, logits),
         choice=choice,
     )
+
+
+def _keeps_a_gpu_busy(config: Config, model: ModelInfo) -> bool:
+    """Say whether generation does. A small model, or one without CUDA graphs, mostly waits for Python."""
+    generation = config.policy.generation
+    return generation.backend == "vllm" and not generation.vllm_cfg.enforce_eager and model.num_parameters >= 1e9
 
 
 def _ranks(like: PolicySpec, nodes: Sequence[Node], places: Sequence[Place]) -> list[tuple[PolicySpec, Place]]:

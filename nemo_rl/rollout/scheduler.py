@@ -22,6 +22,7 @@ from nemo_rl.types import Episode, Group, LeftOut
 
 type PlayGroup = Callable[[int, int], Awaitable[tuple[Episode, ...]]]  # takes the group's id and its row
 type UseGroups = Callable[[list[Group]], Awaitable[None]]
+type Lull = Callable[[], Awaitable[None]]  # waits until there is time to spare
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,11 @@ class _Admitted:
     batch: asyncio.Task[Batch]
     finished: asyncio.Queue[Group]  # those that will be kept, in the order in which they ended
 
-    async def next_finished(self) -> list[Group]:
-        """Wait for groups that have ended. Return none once the whole batch is there."""
+    async def next_finished(self, lull: Lull | None) -> list[Group]:
+        """Wait for groups that have ended, and then for a `lull`. Return none once the whole batch is there."""
         found = await first(asyncio.wait([self.batch]), self.finished.get())
+        if lull:
+            await first(asyncio.wait([self.batch]), lull())
         if self.batch.done():
             return []
         return [found, *(self.finished.get_nowait() for _ in range(self.finished.qsize()))]
@@ -75,6 +78,7 @@ class Scheduler:
         stop: asyncio.Event | None = None,
         failures: FailureGuard | None = None,
         dataset_of: Callable[[int], str] = lambda row: "",
+        lull: Lull | None = None,
     ) -> None:
         """Once `stop` is set, nothing more is admitted or handed over."""
         self.sampler = sampler
@@ -84,6 +88,7 @@ class Scheduler:
         self._stop = stop or asyncio.Event()
         self._failures = failures or FailureGuard()
         self._dataset_of = dataset_of
+        self._lull = lull
         self._version = trained_steps
         self._last_admitted_step = trained_steps
         self._admitted: deque[_Admitted] = deque()
@@ -121,14 +126,15 @@ class Scheduler:
     async def take(self, meanwhile: UseGroups | None = None) -> Batch | None:
         """Wait for the next step's batch. Return None if no step has been admitted, or if the run is to stop.
 
-        While others still run, `meanwhile` is called with groups that the batch will keep. A stop waits for that call.
+        While others still run, `meanwhile` is called with groups that the batch will keep, though only in a `lull` if
+        there is such a function. A stop waits for that call.
         """
         if not self._admitted:
             return None
         step = self._admitted[0]
         timing = asyncio.create_task(self._time(step))
         try:
-            while meanwhile and (groups := await unless(self._stop, step.next_finished())):
+            while meanwhile and (groups := await unless(self._stop, step.next_finished(self._lull))):
                 await meanwhile(groups)
             return await unless(self._stop, self._next_batch())
         finally:

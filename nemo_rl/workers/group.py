@@ -15,6 +15,7 @@ from nemo_rl.placement.plan import Plan
 from nemo_rl.weights.sync import BucketSync
 from nemo_rl.workers.cluster import Cluster
 from nemo_rl.workers.handles import EngineHandle, Handle, RankHandle, WorkerDiedError, find_dead
+from nemo_rl.workers.precedence import Precedence
 from nemo_rl.workers.ranks import Ranks
 from nemo_rl.workers.replicas import Replicas
 
@@ -32,6 +33,7 @@ class WorkerGroup:
     policy: Ranks
     engine: Replicas
     weights: BucketSync[EngineHandle]
+    precedence: Precedence | None  # if the two sides contend for their GPUs
 
     async def supervise(self, work: Awaitable[None]) -> None:
         """Run `work`. Meanwhile a dead engine is replaced, and a dead rank ends the work."""
@@ -72,15 +74,17 @@ async def start_workers(cluster: Cluster, plan: Plan, checkpoint: Path | None) -
         policy, engine = await both(starting_ranks, start_engines(cluster, plan, room))
     spec, place = plan.ranks[0]
     shares_gpus = bool(place.gpus) and spec.config.policy.generation.colocated.enabled
+    in_flight_updates = spec.config.grpo.async_grpo.in_flight_weight_updates
     weights = BucketSync(
         policy.handles,
         engine,
         spec.model.weight_shapes,
         offload=plan.offload,
         broadcast=not (cluster.in_process or shares_gpus),
-        in_flight_updates=spec.config.grpo.async_grpo.in_flight_weight_updates,
+        in_flight_updates=in_flight_updates,
     )
-    return WorkerGroup(cluster, plan, policy, engine, weights)
+    precedence = Precedence(engine, in_flight_updates) if plan.contended else None
+    return WorkerGroup(cluster, plan, policy, engine, weights, precedence)
 
 
 async def start_engines(cluster: Cluster, plan: Plan, room: Awaitable[object] | None = None) -> Replicas:

@@ -86,6 +86,7 @@ class EngineHandle(Handle):
 
     generate = _remote(EngineWorker.generate, timed=False)  # Its rollout has a deadline.
     connect = _remote(EngineWorker.connect)
+    pause = _remote(EngineWorker.pause)
     begin_update = _remote(EngineWorker.begin_update)
     load_bucket = _remote(EngineWorker.load_bucket)
     finish_update = _remote(EngineWorker.finish_update)

@@ -57,6 +57,9 @@ class EngineWorker(Protocol):
 
     async def connect(self, links: "list[Link]") -> None: ...
 
+    async def pause(self) -> None:
+        """Compute nothing until an update has finished. New requests wait with the running ones."""
+
     async def begin_update(self) -> None: ...
 
     async def load_bucket(self, manifest: "Manifest") -> None: ...

@@ -56,6 +56,10 @@ class Replicas:
                 if not await find_dead(living):
                     raise
 
+    async def idle(self) -> None:
+        """Wait until no request is running."""
+        await self._idle.wait()
+
     def replace(self, index: int, handle: EngineHandle) -> None:
         self.handles[index] = handle
 
@@ -64,7 +68,7 @@ class Replicas:
 
     async def _drain(self) -> None:
         try:
-            await asyncio.wait_for(self._idle.wait(), self.handles[0].timeout_s)
+            await asyncio.wait_for(self.idle(), self.handles[0].timeout_s)
         except TimeoutError:
             busy = next(self.handles[index] for index, requests in self._in_flight.items() if requests)
             raise ComponentError(busy.name, "its requests did not finish within cluster.worker_timeout_s") from None

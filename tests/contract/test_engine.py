@@ -19,6 +19,7 @@ from nemo_rl.training import train
 from nemo_rl.types import Distribution, GenerationRequest, StopStrings
 from nemo_rl.workers.cluster import reserve_cluster
 from nemo_rl.workers.group import start_workers
+from nemo_rl.workers.precedence import Precedence
 from tests.rig import oracle
 from tests.rig.batches import make_groups
 from tests.rig.configs import make_children, make_config
@@ -100,6 +101,12 @@ async def test_logprobs_are_those_of_the_distribution_that_was_asked_for(pair):
     batches = await asyncio.gather(*(pair.sample(tokens=40, prompt=prompt) for prompt in prompts))
     for prompt, replies in zip(prompts, batches, strict=True):
         assert pair.worst(replies, prompt=prompt) < pair.target.logprob_tolerance
+
+
+async def test_so_they_are_in_long_replies_whose_neighbours_stop_one_by_one(pair):
+    replies = await pair.sample(count=24, tokens=150)
+    assert len({len(reply.token_ids) for reply in replies}) > 8
+    assert pair.worst(replies) < pair.target.logprob_tolerance
 
 
 async def test_requests_in_one_batch_each_keep_their_own_distribution(pair):
@@ -217,6 +224,18 @@ async def test_an_update_in_flight_loses_no_request(pair):
     if pair.config.grpo.async_grpo.recompute_kv_cache_after_weight_updates:
         assert all(np.minimum(old, new).max() < tolerance for old, new in crossed)
     assert pair.worst(await pair.sample()) < tolerance
+
+
+async def test_an_engine_that_has_made_way_computes_nothing_until_the_next_weights_are_out(pair):
+    if pair.workers.plan.offload:
+        pytest.skip("engines that sleep have nothing in flight")
+    await Precedence(pair.workers.engine, in_flight_updates=True).make_way([])
+    prompt = PROMPT[::-1]  # of which nothing is cached
+    waiting = asyncio.ensure_future(pair.sample(prompt=prompt))
+    await asyncio.wait([waiting], timeout=1)
+    assert not waiting.done()
+    await pair.move()
+    assert pair.worst(await waiting, prompt=prompt) < pair.target.logprob_tolerance
 
 
 async def test_a_tensor_that_is_withheld_stops_the_update_and_is_named(pair):
