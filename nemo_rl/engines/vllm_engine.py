@@ -77,6 +77,7 @@ def engine_config(spec: EngineSpec) -> Any:
         if _suits_our_kernels(spec, model):
             worker = "nemo_rl.engines.vllm_decode.FusedWorker"
             arguments.compilation_config = CompilationConfig(mode="NONE", cudagraph_mode="FULL_DECODE_ONLY")
+            arguments.block_size = 32  # The GPU waits between bursts, while the scheduler hashes each new block.
             config = arguments.create_engine_config()
         config.scheduler_config.async_scheduling = False
         config.scheduler_config.scheduler_cls = "nemo_rl.engines.vllm_bursts.BurstScheduler"

@@ -11,6 +11,7 @@ COMPILED = {"policy.compile": True}
 CASES = {
     "all-at-once": ("float32", "nemotron_h", layout(4, tp=2, sp=True, cp=2, ep=2, recompute=True), {}),
     "compiled": ("bfloat16", "nemotron_h", layout(2, cp=2, ep=2) | COMPILED, {"num_experts_per_tok": 4}),
+    "compiled-dense": ("bfloat16", "qwen3", layout(4, tp=2, sp=True, pp=2, recompute=True) | COMPILED, {}),
     "latent-attention": ("bfloat16", "moonlight", layout(2, tp=2), {"num_experts_per_tok": 4}),
 }
 

@@ -12,7 +12,7 @@ from tests.rig import oracle, vllm_model
 from tests.rig.configs import make_config
 from tests.rig.families import make_case
 
-PAGE = 16
+PAGE = 32
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
 LONGROPE = {
     "rope_type": "longrope",
@@ -80,10 +80,10 @@ def test_a_model_decodes_as_transformers_does(kernels, case, tmp_path):
     assert can_fuse(stack)
     for layer in stack.layers:
         layer.self_attn.attn.kv_cache = empty_cache(kernels, 5, 2, 32)
-    tokens = torch.randint(3, 250, (3, 20))
+    tokens = torch.randint(3, 250, (3, PAGE + 2))
     pages = torch.tensor([[4, 1], [2, 3], [0, 0]], dtype=torch.int32)
     states = []
-    for position in range(20):  # The third row is padding.
+    for position in range(PAGE + 2):  # The third row is padding.
         positions = torch.full((3,), position)
         lengths = torch.tensor([position + 1, position + 1, 0], dtype=torch.int32)
         slots = (pages[:, position // PAGE].long() * PAGE + position % PAGE).where(lengths > 0, -1)

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import time
-from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -43,8 +42,6 @@ def tuning(model: str, workload: Workload, gpu: bool) -> dict[str, Any]:
     return {
         # A micro-batch is a number of replies. Only two of the longest would fit, and most are far shorter.
         "gradient_checkpointing": workload.max_new_tokens > MAX_TOKENS_WITHOUT_RECOMPUTING,
-        # For experts, Liger would first try about 200 kernels.
-        "use_liger_kernel": gpu and not has_experts and find_spec("liger_kernel") is not None,
         # Autocast leaves the experts' grouped product in float32.
         "tf32": True if gpu and has_experts else None,
         "vllm_gpu_memory_utilization": 0.15,

@@ -80,6 +80,7 @@ def _generation(workload: Workload, has_experts: bool) -> dict[str, object]:
         "actor_rollout_ref.rollout.max_num_batched_tokens": 16384,
         # vLLM never sleeps, so it gets a cache that holds a whole step of any workload, and little more.
         "actor_rollout_ref.rollout.free_cache_engine": False,
+        "actor_rollout_ref.rollout.gpu_memory_utilization": 0.12,  # only what must be free when it starts
         "+actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes": (2 if has_experts else 7) * GIB,
         "+actor_rollout_ref.rollout.engine_kwargs.vllm.moe_backend": "triton",  # as in this trainer
         "actor_rollout_ref.rollout.agent.default_agent_loop": "ids_only",
