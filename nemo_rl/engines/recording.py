@@ -14,11 +14,15 @@ class Recording[T]:
     result: T  # Each replay overwrites its tensors.
 
     @classmethod
-    def of(cls, work: Callable[[], T], memory_pool: Any) -> Self:
-        """Record the kernels without running them. `torch.cuda.graph` would wait for the GPU, and empty its cache."""
+    def of(cls, work: Callable[[], T], memory_pool: Any, most_bytes: int) -> Self:
+        """Record the kernels without running them. `torch.cuda.graph` would wait for the GPU, and empty its cache.
+
+        A pool gives nothing back. So all recordings share a block of `most_bytes`, lest each larger one add its own.
+        """
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(_stream()):
             graph.capture_begin(memory_pool, capture_error_mode="thread_local")
+            torch.empty(most_bytes, dtype=torch.uint8, device="cuda")
             result = work()
             graph.capture_end()
         return cls(graph, result)

@@ -75,11 +75,13 @@ class Repeater:
         elif stopped.sum() > self._stopped_count:
             self._stopped_count = stopped.sum()
             async_copy_to_gpu(~stopped, out=self._is_going)
-        graphs = self._runner.cudagraph_manager
-        finish = partial(self._finish_step, graphs.run_fullgraph(self._graph)[: self._batch.num_reqs])
+        runner = self._runner
+        hidden = runner.cudagraph_manager.run_fullgraph(self._graph)[: self._batch.num_reqs]
         if self._launches == _RECORD_AT and not self._has_filters():
-            self._recording = Recording.of(finish, graphs.pool)
-        sampled = self._recording.replay() if self._recording else finish()
+            logit_bytes = runner.max_num_reqs * runner.vocab_size * hidden.element_size()
+            finish = partial(self._finish_step, hidden)
+            self._recording = Recording.of(finish, runner.cudagraph_manager.pool, logit_bytes)
+        sampled = self._recording.replay() if self._recording else self._finish_step(hidden)
         tokens, logprobs = (each.to("cpu", non_blocking=True) for each in sampled)
         step = RepeatedStep(tokens, logprobs, torch.cuda.Event(blocking=True))
         step.copied.record()
