@@ -19,6 +19,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from nemo_rl.algorithm.masks import compress_mask
 from nemo_rl.concurrency import Thread
+from nemo_rl.engines.vllm_logprobs import collect_only_sampled_logprobs
 from nemo_rl.engines.vllm_rules import Rules
 from nemo_rl.kernels import HEAD_WIDTHS, HOPPER
 from nemo_rl.models.vocabulary import GrammarError, GrammarMatcher, vocabulary_of
@@ -165,6 +166,7 @@ class VllmEngine:
     async def start(cls, spec: EngineSpec) -> Self:
         if spec.model.vllm_v2 and spec.config.policy.allows_vllm_v2:
             os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "1")
+        collect_only_sampled_logprobs()
         return cls(spec, AsyncLLM.from_vllm_config(engine_config(spec), disable_log_stats=True))
 
     async def _watch(self) -> None:

@@ -120,7 +120,9 @@ class Core:
         from vllm.v1.structured_output import StructuredOutputManager
 
         from nemo_rl.engines.vllm_bursts import BurstScheduler, BurstWorker
+        from nemo_rl.engines.vllm_logprobs import collect_only_sampled_logprobs
 
+        collect_only_sampled_logprobs()
         self.is_async = scheduler is not None and "Async" in scheduler.__name__
         limits = {"max_num_seqs": sequences, "max_num_batched_tokens": batch_tokens, "max_model_len": CONTEXT}
         config = c.VllmConfig(
