@@ -74,6 +74,7 @@ class ChatFormat:
         )
         self._vocab_size = model.vocab_size
         self._bos_ids = [tokenizer.bos_token_id] if self.template.adds_bos else []
+        self._last_begun: tuple[ChatRequest, WrittenPrompt] | None = None
 
     def prompt(self, request: ChatRequest, history: History | None = None) -> EncodedPrompt:
         """Encode the request's prompt. Where it continues an earlier turn, that turn's own ids are used."""
@@ -114,6 +115,12 @@ class ChatFormat:
             )
 
     def _begin(self, request: ChatRequest) -> WrittenPrompt:
+        """The samples of a group may bring the very same request."""
+        if not self._last_begun or self._last_begun[0] is not request:
+            self._last_begun = (request, self._write_whole(request))
+        return self._last_begun[1]
+
+    def _write_whole(self, request: ChatRequest) -> WrittenPrompt:
         conversation = self.writer.prepare(request)
         prompt = self.writer.write(conversation, len(request.messages))
         self.codec.check_length(prompt.text)

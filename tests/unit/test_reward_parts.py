@@ -16,6 +16,7 @@ from nemo_rl.data.prompts import load_prompts
 from nemo_rl.environments.gym.result import read_result
 from nemo_rl.environments.python.environment import PythonEnvironment
 from nemo_rl.errors import InputError
+from nemo_rl.gateway.template import Template
 from nemo_rl.rollout.penalties import Penalties
 from nemo_rl.rollout.reward_weights import RewardWeights
 from nemo_rl.rollout.runner import RolloutRunner, RunLength
@@ -86,6 +87,21 @@ async def start(tmp_path, in_process):
 
 
 RETURNS = "def first(text, row): return row['first']\nasync def second(text, row): return row['second']"
+
+
+async def test_each_group_gets_its_own_prompt_which_is_rendered_once(start, monkeypatch):
+    rewards, rendered, render = await start(RETURNS, "first"), [], Template.render
+
+    def counted(template, messages, *others, **options):
+        rendered.append(messages[-1]["content"])
+        return render(template, messages, *others, **options)
+
+    monkeypatch.setattr(Template, "render", counted)
+    prompts = [Prompt(0, {"first": 1}, {"input": [{"role": "user", "content": text}]}) for text in ("one", "two two")]
+    groups = await asyncio.gather(*(rewards.runner.play(prompt, group, 3) for group, prompt in enumerate(prompts)))
+    asked = [{tuple(each.segments[0].token_ids[~each.segments[0].sampled]) for each in group} for group in groups]
+    assert rendered == ["one", "two two"]
+    assert len(asked[0]) == len(asked[1]) == 1 and asked[0] != asked[1]
 
 
 @both_places

@@ -14,7 +14,7 @@ from nemo_rl.gateway.chat import Chat
 from nemo_rl.gateway.chat_format import ChatFormat
 from nemo_rl.gateway.requests import ChatRequest, InvalidRequestError, read_request
 from nemo_rl.processes.children import Children
-from nemo_rl.types import Json, Outcome, Rollout
+from nemo_rl.types import Json, Outcome, Prompt, Rollout
 
 
 class PythonEnvironment:
@@ -30,6 +30,7 @@ class PythonEnvironment:
         self._suppliers = suppliers
         self._rewards: asyncio.Future[RewardPool] = asyncio.Future()
         self._stack = AsyncExitStack()
+        self._last_read: tuple[Prompt, ChatRequest] | None = None
 
     def __str__(self) -> str:
         return "the engine and the reward function"
@@ -41,7 +42,7 @@ class PythonEnvironment:
         chat = self._chat.result()
         rewards = self._rewards.result()
         try:
-            request = _request_of(rollout.prompt.params)
+            request = self._read(rollout.prompt)
             with chat.session(rollout) as session:
                 completion = await chat.complete(request, session)
         except InvalidRequestError as error:
@@ -55,6 +56,12 @@ class PythonEnvironment:
 
     async def close(self) -> None:
         await self._stack.aclose()
+
+    def _read(self, prompt: Prompt) -> ChatRequest:
+        """A group's samples start one after the other. They share a request, which is then written only once."""
+        if not self._last_read or self._last_read[0] is not prompt:
+            self._last_read = (prompt, _request_of(prompt.params))
+        return self._last_read[1]
 
 
 def require_playable(chat_format: ChatFormat, data: Iterable[Prompts | None]) -> None:
