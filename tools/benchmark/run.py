@@ -25,7 +25,7 @@ TRL_MICRO_BATCH = {  # by shape and workload
     ("135m", "long"): 16,
     ("1.5b", "short"): 16,
     ("1.5b", "long"): 4,
-    # Not yet timed. These are what its memory should allow.
+    # Not tuned. These are what its memory should allow.
     ("reasoner", "short"): 16,
     ("reasoner", "long"): 4,
     ("reasoner", "reasoning"): 8,
