@@ -28,7 +28,7 @@ def train(model: str, steps: int, lag: int, median_s: float) -> list[dict[str, f
     folder = Path(tempfile.mkdtemp())
     rows = (json.dumps({"prompt": f"Question {number}"}) + "\n" for number in range(GROUPS * steps))
     (folder / "data.jsonl").write_text("".join(rows))
-    asynchronous = {"enabled": lag > 0, "max_trajectory_age_steps": lag, "in_flight_weight_updates": True}
+    asynchronous = {"enabled": lag > 0, "max_trajectory_age_steps": lag, "in_flight_weight_updates": lag > 0}
     recipe = {
         "data": {"train": {"data_path": folder / "data.jsonl"}},
         "grpo": {"num_prompts_per_step": GROUPS, "num_generations_per_prompt": 4, "async_grpo": asynchronous},
