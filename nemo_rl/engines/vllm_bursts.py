@@ -5,6 +5,7 @@ worker can repeat a step by itself, in cache slots that the scheduler has set as
 """
 
 from dataclasses import dataclass, field, replace
+from queue import Queue
 from typing import Any, Protocol
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
+from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.gpu.sample import sampler
 from vllm.v1.worker.gpu_worker import Worker
@@ -22,8 +24,8 @@ from nemo_rl.engines.vllm_rules import RuleScheduler, completes_stop
 from nemo_rl.kernels.draw import draw
 
 _STEPS = 32
-_MOST_STEPS = 128  # While nothing arrives, and the worker sees every stop, each burst is twice as long as the last.
-_STEPS_AFTER_ARRIVAL = 8  # More requests may be on their way, and they wait for the burst to end.
+_MOST_STEPS = 256  # while no request waits, and the worker sees every stop
+_FEWEST_STEPS_AFTER_ARRIVAL = 8  # More requests may be on their way.
 _MOST_STOPPED = 32  # sequences, or a quarter of the batch. Carrying that many along costs less than a new batch.
 
 
@@ -34,22 +36,15 @@ class Burst(SchedulerOutput):
     lengths: list[int] = field(default_factory=list)  # of each sequence, before the burst
     allowances: list[int] = field(default_factory=list)  # the most tokens that each may sample
     stop_ids: list[int] = field(default_factory=list)
+    fewest_steps: int = _STEPS  # After these it may end for the sake of what waits for it.
 
 
 class BurstScheduler(RuleScheduler):
     """For requests that all want logprobs, and that have the same stop tokens."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._last_steps = 0
-
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        # Slots that are set aside beyond a reply's limit would only crowd the cache.
-        left = min((request.max_tokens - request.num_output_tokens for request in self.running), default=0)
-        is_quiet = not self.waiting and not any(request.stop_strings for request in self.running)
-        steps = max(min(2 * self._last_steps, left, _MOST_STEPS), _STEPS) if is_quiet else _STEPS
+        steps = self._next_steps()
         self.num_lookahead_tokens = steps - 1
-        self._last_steps = 0
         step = super().schedule(throttle_prefills)
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
         prompts_left = step.total_num_scheduled_tokens == self.max_num_scheduled_tokens
@@ -57,9 +52,6 @@ class BurstScheduler(RuleScheduler):
             return step
         if step.has_structured_output_requests:  # A grammar must see each token before the next is sampled.
             return step
-        if step.scheduled_new_reqs:
-            steps = _STEPS_AFTER_ARRIVAL
-        self._last_steps = steps
         return Burst(
             **vars(step),
             lengths=[request.num_tokens for request in requests],
@@ -68,7 +60,16 @@ class BurstScheduler(RuleScheduler):
                 for request in requests
             ],
             stop_ids=requests[0].sampling_params.stop_token_ids,
+            fewest_steps=_FEWEST_STEPS_AFTER_ARRIVAL if step.scheduled_new_reqs else _STEPS,
         )
+
+    def _next_steps(self) -> int:
+        """A long burst sets aside only slots that are free, and none beyond a reply's limit."""
+        if self.waiting or not self.running or any(request.stop_strings for request in self.running):
+            return _STEPS
+        left = min(request.max_tokens - request.num_output_tokens for request in self.running)
+        room = self.kv_cache_manager.block_pool.get_num_free_blocks() // len(self.running) * self.block_size
+        return max(min(left, room, _MOST_STEPS), _STEPS)
 
     def _update_request_with_output(self, request: Any, new_token_ids: list[int]) -> tuple[list[int], bool]:
         stop_ids = request.sampling_params.stop_token_ids
@@ -117,8 +118,20 @@ def _draw_tokens(logits: Tensor, *owners_and_noise: Tensor, **_: Any) -> Tensor:
 
 class BurstWorker(Worker):
     has_vllm_attention = True  # in a step that only decodes
+    inbox: Queue[Any]  # of the core, whose process this is: requests, aborts and calls that wait for the burst to end
+
+    def find_inbox(self) -> None:
+        """vLLM tells a worker nothing of its core. This learns of it once the core has started."""
+        serve = EngineCoreProc.run_busy_loop
+
+        def share_inbox_and_serve(core: EngineCoreProc) -> None:
+            self.inbox = core.input_queue
+            serve(core)
+
+        EngineCoreProc.run_busy_loop = share_inbox_and_serve
 
     def compile_or_warm_up_model(self) -> Any:
+        self.find_inbox()
         sampler.gumbel_sample = _draw_tokens  # A seed gives the same token whether or not its step is a repeated one.
         # vLLM would compile a kernel for each of its penalties and filters, of which a run uses few or none.
         with patch.object(SamplingParams, "for_sampler_warmup", lambda: SamplingParams(logprobs=0)):
@@ -152,7 +165,9 @@ class BurstWorker(Worker):
         for step in range(width):
             launched = following
             rows = batch.rows
-            allowed = allowances[rows] > step + 1
+            is_awaited = not self.inbox.empty() or stopped.mean() >= 1 / 4  # Those that have stopped wait too.
+            is_last = is_awaited and step + 1 >= burst.fewest_steps
+            allowed = (allowances[rows] > step + 1) & (not is_last)
             going = rows[allowed & ~stopped[rows]]
             if batch.repeater and allowed.all() and len(rows) - len(going) < min(len(rows) / 4, _MOST_STOPPED):
                 following = batch.repeater.launch(stopped[rows])

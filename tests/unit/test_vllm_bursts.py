@@ -4,6 +4,7 @@ import random
 import zlib
 from collections import Counter
 from dataclasses import replace
+from queue import Queue
 from types import SimpleNamespace
 
 import numpy as np
@@ -139,6 +140,7 @@ class Core:
         self.scheduler = (scheduler or BurstScheduler)(config, cache, StructuredOutputManager(config), BLOCK)
         self.worker, self.runner = BurstWorker.__new__(BurstWorker), Runner()
         vars(self.worker).update(vllm_config=config, model_runner=self.runner, profiler=None, _pp_send_work=[])
+        self.worker.inbox = Queue()
         self.scheduler.use_v2_model_runner = self.worker.use_v2_model_runner = True
         self.hasher, self.front = get_request_block_hasher(BLOCK, sha256), OutputProcessor(None, log_stats=False)
         self.asked, self.replies, self.cached, self.seen = {}, {}, {}, Counter()
@@ -204,7 +206,7 @@ def one_stage(model, monkeypatch):
     ("limits", "must_see"),
     [
         ({}, "Burst"),
-        ({"blocks": 24}, "preempted"),
+        ({"blocks": 20}, "preempted"),
         ({"batch_tokens": 50}, "SchedulerOutput"),
         ({"sequences": 3}, "Burst"),
     ],
@@ -221,6 +223,7 @@ def test_replies_are_those_of_decoding_token_by_token(model, limits, must_see):
             core.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
 
     for _ in range(60):
+        core.worker.inbox = SimpleNamespace(empty=lambda: rng.random() < 0.95)
         prompt = [rng.randrange(120) for _ in range(rng.choice([1, 15, 16, 17, 33, 60, 170, CONTEXT - 1]))]
         if core.replies and rng.random() < 0.5:  # a later turn, which finds what a burst left in the cache
             earlier = rng.choice(list(core.replies))
@@ -242,21 +245,57 @@ def test_a_long_reply_takes_few_passes_of_the_scheduler_and_is_cached_for_the_ne
     seed = next(seed for seed in range(999) if len(wanted([7], 100, seed)[0]) == 100)
     first = core.add([7], 100, seed)
     core.drain()
-    assert (core.seen["Burst"], core.runner.steps) == (3, 100)
+    assert (core.seen["Burst"], core.runner.steps) == (2, 100)
     second = core.add([7, *core.replies[first][0], 9], 1, 0)
     core.drain()
     assert core.cached[second] == 100 // BLOCK * BLOCK
 
 
-def test_bursts_grow_while_nothing_arrives_and_set_little_aside_beyond_a_replys_limit(model):
-    core = Core(model)
-    core.add([7], 150, next(seed for seed in range(9999) if len(wanted([7], 150, seed)[0]) == 150))
+def add_replies(core, *lengths, limit=150):
+    for index, length in enumerate(lengths):
+        core.add([index], limit, next(seed for seed in range(99999) if len(wanted([index], limit, seed)[0]) == length))
+
+
+def steps_of_bursts(core):
     steps = []
-    while not core.replies:
+    while len(core.replies) < len(core.asked):
         core.step()
         steps.append(core.runner.steps - sum(steps))
-    assert steps == [8, 32, 64, 46]
+    assert core.replies == {name: wanted(*asked) for name, asked in core.asked.items()}
+    return steps
+
+
+def test_a_burst_is_long_while_nothing_arrives_and_sets_little_aside_beyond_a_replys_limit(model):
+    core = Core(model)
+    add_replies(core, 150)
+    assert steps_of_bursts(core) == [32, 118]
     assert len(core.runner.sequences["0"].blocks) == 150 // BLOCK + 1
+
+
+def test_a_long_burst_takes_only_the_room_that_the_cache_has(model):
+    core = Core(model, blocks=1 + 12)  # One is never given out. Were each to get 118 more slots, they would need 20.
+    add_replies(core, 70, 70)
+    assert steps_of_bursts(core) == [32, 39]
+    assert not core.seen["preempted"]
+
+
+def test_a_burst_is_short_if_a_message_waits_at_the_core(model, monkeypatch):
+    from vllm.v1.engine.core import EngineCoreProc
+
+    core = Core(model)
+    monkeypatch.setattr(EngineCoreProc, "run_busy_loop", lambda process: process.input_queue.put("pause"))
+    core.worker.find_inbox()
+    process = EngineCoreProc.__new__(EngineCoreProc)
+    process.input_queue = Queue()
+    process.run_busy_loop()
+    add_replies(core, 150)
+    assert steps_of_bursts(core) == [8, 32, 32, 32, 32, 14]
+
+
+def test_a_burst_ends_once_a_quarter_of_its_replies_have_stopped(model):
+    core = Core(model)
+    add_replies(core, 70, 80, *[150] * 6)
+    assert steps_of_bursts(core) == [32, 49, 69]  # The step after the 80th had been started.
 
 
 def test_a_burst_ends_once_every_reply_has_stopped(model):
