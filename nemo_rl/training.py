@@ -192,13 +192,12 @@ class Trainer:
         self._earlier_seconds = 0.0  # on the stopwatch, before this step
 
     async def begin_with(self, groups: Sequence[Group]) -> None:
-        """Work on some of the coming step's groups, as soon as there are enough to fill each rank's micro-batch."""
+        """Work on some of the coming step's groups, as far as they fill a micro-batch on each rank."""
         self._waiting += groups
-        if sum(map(_tokens_to_compute, self._waiting)) < self._packing.max_tokens * self._packing.dp_size:
-            return
-        with self.stopwatch.running():
-            await self._updates.accumulate(self._waiting)
-        self._waiting = []
+        if count := _count_for_full_rounds(list(map(_tokens_to_compute, self._waiting)), self._packing):
+            with self.stopwatch.running():
+                await self._updates.accumulate(self._waiting[:count])
+            del self._waiting[:count]
 
     async def step(self, step: int, groups: list[Group]) -> StepResult:
         """Train on `groups`, which include those that `begin_with` was given."""
@@ -238,6 +237,23 @@ def _tokens_to_compute(group: Group) -> int:
     episodes = [episode for episode in group.episodes if episode.has_advantage and episode.segments]
     prompt = max((int(episode.segments[0].sampled.argmax()) for episode in episodes), default=0)
     return prompt + sum(episode.num_sampled for episode in episodes)
+
+
+def _count_for_full_rounds(sizes: Sequence[int], packing: Packing) -> int:
+    """Count the first groups that fill all ranks' micro-batches. A half-empty one costs a full one's Python."""
+    count = 0
+    filled = 0  # micro-batches of the round
+    tokens = 0  # in the one after those
+    for index, size in enumerate(sizes):
+        if tokens + size > packing.max_tokens:
+            filled += math.ceil(tokens / packing.max_tokens)
+            tokens = 0
+        if filled >= packing.dp_size:
+            count = index
+            filled = 0
+        tokens += size
+    is_overfull = filled + tokens // packing.max_tokens >= packing.dp_size  # A large group is divided.
+    return len(sizes) if is_overfull else count
 
 
 def _summarise(results: Sequence[UpdateResult], tally: _Tally) -> dict[str, float]:

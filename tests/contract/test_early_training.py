@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from nemo_rl.algorithm.advantages import with_advantages
+from nemo_rl.algorithm.packing import Packing
 from nemo_rl.grpo import grpo
 from nemo_rl.rollout.sampler import PromptSampler
 from nemo_rl.rollout.scheduler import Scheduler
 from nemo_rl.training import Trainer as StepTrainer
-from nemo_rl.training import Updates
+from nemo_rl.training import Updates, _count_for_full_rounds
 from tests.rig import oracle
 from tests.rig.batches import for_oracle, make_groups
 from tests.rig.configs import make_config
@@ -111,6 +112,24 @@ async def test_the_loop_trains_finished_groups_while_a_straggler_runs(tiny_model
     oracle.train(wanted, for_oracle(groups), config, torch.optim.SGD(wanted.parameters(), LR))
     assert oracle.relative_error(start, await rank.model(), wanted) < 1e-4
     assert 0 < results[0].metrics["early_tokens"] < results[0].metrics["computed_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "ranks", "count"),
+    [
+        ([30, 30, 30], 1, 0),
+        ([30, 30, 30, 30], 1, 3),
+        ([30] * 8, 1, 6),
+        ([50, 50], 1, 2),
+        ([30] * 6, 2, 0),
+        ([30] * 12, 2, 6),
+        ([250], 2, 1),
+        ([250, 30], 4, 0),
+        ([0, 0], 1, 0),
+    ],
+)
+def test_groups_that_would_begin_a_further_micro_batch_wait(sizes, ranks, count):
+    assert _count_for_full_rounds(sizes, Packing(100, ranks)) == count
 
 
 @pytest.mark.parametrize(
