@@ -4,22 +4,19 @@ Only trained tokens get here, so there are no masks; and each carries its share 
 the losses of micro-batches and ranks simply add up.
 """
 
-from typing import Any
+from functools import partial
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl.config.schema import LossConfig
 from nemo_rl.types import MicroBatch
+from nemo_rl.upload import upload
 
 
 def policy_loss(cur: Tensor, batch: MicroBatch, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
     """Return a micro-batch's loss, and sums for the log. `cur` [N] holds the targets' current logprobs."""
-
-    def tensor(array: NDArray[Any]) -> Tensor:
-        return torch.tensor(array).to(cur.device, non_blocking=True)
-
+    tensor = partial(upload, device=cur.device)
     weights = tensor(batch.weights)
     episodes = tensor(batch.episodes)
     gen = tensor(batch.gen_logprobs)

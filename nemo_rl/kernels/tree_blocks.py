@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_rl.types import Ints
+from nemo_rl.upload import upload
 
 BLOCK = 64  # tokens
 _HEADER = 4  # the entries in front of a row's visits
@@ -37,7 +38,7 @@ class TreeBlocks:
         some = _some_seen(lengths, prefixes, len(order))
         whole = (order.max(1) <= order.min(1)[:, None]) & (order.max(1)[:, None] < reach.min(1))
         arrays = (order.ravel(), reach.ravel(), _visits(some, whole), _visits(some.T, whole.T))
-        return cls(*(torch.from_numpy(each.astype(np.int32, "C")).to(device, non_blocking=True) for each in arrays))
+        return cls(*(upload(each.astype(np.int32, "C"), device) for each in arrays))
 
 
 def _walk(lengths: Ints, prefixes: Ints) -> tuple[Ints, Ints]:

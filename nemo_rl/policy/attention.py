@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
@@ -18,6 +17,7 @@ from nemo_rl.algorithm.masks import MaskTable
 from nemo_rl.kernels import HEAD_WIDTHS
 from nemo_rl.kernels.tree_blocks import TreeBlocks
 from nemo_rl.types import Ints, MicroBatch
+from nemo_rl.upload import upload
 
 # For torch's kernels, each span gets a copy of the keys and values that it sees. In a deep tree those would outgrow all
 # other activations, so past this many for each token, they are made for some spans at a time, and twice.
@@ -51,10 +51,10 @@ class Layout:
     @staticmethod
     def of(batch: MicroBatch, device: torch.device, has_kernels: bool = False) -> "Layout":
         return Layout(
-            token_ids=_tensor(batch.token_ids, device),
-            positions=_tensor(batch.positions, device),
-            sources=_tensor(batch.sources, device),
-            targets=_tensor(batch.targets, device),
+            token_ids=upload(batch.token_ids, device, torch.int64),
+            positions=upload(batch.positions, device, torch.int64),
+            sources=upload(batch.sources, device, torch.int64),
+            targets=upload(batch.targets, device, torch.int64),
             masks=None if batch.masks is None else MaskTable.of(batch.masks.tolist(), device),
             span_prefixes=batch.span_prefixes.tolist(),
             query_lengths=batch.span_lengths.tolist(),
@@ -75,19 +75,15 @@ class Layout:
             query_lengths = self.query_lengths[spans]
             key_lengths = [len(each) for each in seen[spans]]
             return _Run(
-                key_index=_tensor(np.concatenate(seen[spans]), device) if max(self.span_prefixes) >= 0 else None,
-                query_offsets=_tensor(np.cumsum([0, *query_lengths]), device, torch.int32),
-                key_offsets=_tensor(np.cumsum([0, *key_lengths]), device, torch.int32),
+                key_index=upload(np.concatenate(seen[spans]), device) if max(self.span_prefixes) >= 0 else None,
+                query_offsets=upload(np.cumsum([0, *query_lengths]), device, torch.int32),
+                key_offsets=upload(np.cumsum([0, *key_lengths]), device, torch.int32),
                 query_lengths=query_lengths,
                 key_lengths=key_lengths,
             )
 
         seen = _tokens_seen(self.query_lengths, self.span_prefixes)
         return [run(spans) for spans in _runs_of_spans(seen, MAX_KEY_COPIES * len(self.token_ids))]
-
-
-def _tensor(array: NDArray[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.tensor(array, dtype=dtype).to(device, non_blocking=True)
 
 
 def _tokens_seen(lengths: list[int], prefixes: list[int]) -> list[Ints]:

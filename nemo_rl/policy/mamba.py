@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from nemo_rl.models.layers import Mamba
 from nemo_rl.policy.attention import Layout
 from nemo_rl.policy.kernels import for_any_length
+from nemo_rl.upload import upload
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _cut(layout: Layout, size: int, kernel_size: int) -> _Chunks:
         windows.append(np.lib.stride_tricks.sliding_window_view(row, kernel_size - 1 + size)[::size])
         places.append(firsts[span] * size + np.arange(len(tokens)))
     arrays = (np.concatenate(windows), np.concatenate(places), ancestors)
-    return _Chunks(*(torch.from_numpy(array).to(layout.token_ids.device) for array in arrays))
+    return _Chunks(*(upload(array, layout.token_ids.device) for array in arrays))
 
 
 def _within_chunks(windows: Tensor, steps: Tensor, weights: ScanWeights, shape: Mamba) -> tuple[Tensor, ...]:

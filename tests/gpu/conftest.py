@@ -8,9 +8,13 @@ from tests.rig.targets import Target
 collect_ignore_glob = [] if torch.cuda.device_count() else ["test_*.py"]
 
 
-@pytest.fixture(params=[(b, p) for b in ("torch", "megatron") for p in ("float32", "bfloat16")], ids="-".join)
+TARGETS = {f"{b}-{p}": Target(b, "torch", "cuda", p) for b in ("torch", "megatron") for p in ("float32", "bfloat16")}
+TARGETS["megatron-kernels"] = Target("megatron", "torch", "cuda", "bfloat16", compiled=True)
+
+
+@pytest.fixture(params=TARGETS)
 def target(request):
-    return Target(request.param[0], "torch", "cuda", request.param[1])
+    return TARGETS[request.param]
 
 
 @pytest.fixture(

@@ -9,6 +9,7 @@ class Target:
     engine: str
     device: str
     precision: str
+    compiled: bool = False
 
     @property
     def exact(self):
@@ -29,7 +30,7 @@ class Target:
             "policy.backend": self.policy,
             "policy.generation.backend": self.engine,
             "policy.precision": self.precision,
-            "policy.compile": False,
+            "policy.compile": self.compiled,
             "policy.max_total_sequence_length": 256,
             "policy.optimizer.name": "torch.optim.SGD",
             "policy.max_grad_norm": None,

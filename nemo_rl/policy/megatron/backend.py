@@ -39,6 +39,7 @@ from nemo_rl.policy.megatron.splits import context_piece, joined_targets, padded
 from nemo_rl.policy.megatron.state import MegatronState
 from nemo_rl.policy.saving import open_weights
 from nemo_rl.types import Floats, MicroBatch, PolicySpec
+from nemo_rl.upload import upload
 
 type _Finish = Callable[[Tensor, MicroBatch], tuple[Tensor, Any]]  # from a batch's logprobs to its loss and report
 
@@ -187,7 +188,7 @@ class MegatronBackend:
         weight = output_layer.weight if output_weight is None else output_weight
         piece = context_piece(len(batch.token_ids))
         own = np.flatnonzero((piece.start <= batch.sources) & (batch.sources < piece.stop))
-        places = torch.from_numpy(own).to(self._device, non_blocking=True)
+        places = upload(own, self._device)
         hidden = to_tensor_ranks(hidden_states, self._model.config.sequence_parallel).squeeze(1)
 
         def project(states: Tensor) -> Tensor:

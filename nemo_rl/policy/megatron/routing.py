@@ -20,6 +20,7 @@ from nemo_rl.config.schema import MegatronConfig
 from nemo_rl.policy.backend import Sums
 from nemo_rl.policy.megatron.splits import sequence_piece
 from nemo_rl.types import Floats, MicroBatch
+from nemo_rl.upload import upload
 
 
 class BatchRouting:
@@ -76,7 +77,7 @@ class BatchRouting:
     @cached_property
     def _routes(self) -> Tensor:
         assert self._batch.routes is not None
-        return torch.tensor(self._batch.routes[sequence_piece(len(self._batch.routes))]).to(self._device)
+        return upload(self._batch.routes[sequence_piece(len(self._batch.routes))], self._device)
 
     @cached_property
     def _multiplicity(self) -> Tensor:
@@ -94,7 +95,7 @@ class BatchRouting:
     def _by_token(self, by_span: Floats) -> Tensor:
         lengths = self._batch.span_lengths
         spans = np.arange(len(lengths)).repeat(lengths)
-        return torch.tensor(by_span[..., spans[sequence_piece(len(spans))]]).to(self._device)
+        return upload(by_span[..., spans[sequence_piece(len(spans))]], self._device)
 
 
 class UpdateRouting:
