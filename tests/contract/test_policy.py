@@ -78,7 +78,7 @@ async def test_a_head_that_keeps_its_logits_gives_the_same(target, case, tmp_pat
         pytest.skip("only Megatron's keeps them")
     monkeypatch.setitem(head.CHUNK_LOGITS, target.device, 1000)
     monkeypatch.setattr(head, "checkpoint", None)
-    monkeypatch.setattr("tests.rig.trainer.PolicySpec", partial(PolicySpec, kept_targets=64))
+    monkeypatch.setattr("tests.rig.trainer.PolicySpec", partial(PolicySpec, kept_targets=1000))
     await check_step(target, make_case(case, tmp_path / "start"), tmp_path, {})
 
 

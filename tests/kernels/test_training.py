@@ -36,7 +36,7 @@ def mask_of(lengths, prefixes):
 
 def check_attention(kernels, lengths, prefixes, heads, key_heads, width, scale=None):
     given = [kernels.random(sum(lengths), count, width).requires_grad_() for count in (heads, key_heads, key_heads)]
-    blocks = TreeBlocks.of(np.array(lengths), np.array(prefixes), kernels.device)
+    blocks = TreeBlocks.of(np.array(lengths), np.array(prefixes), torch.device(kernels.device))
     got = tree_attention(*given, blocks, scale)
     mask = mask_of(lengths, prefixes).to(kernels.device)
     by_head = (each.float().transpose(0, 1) for each in given)
@@ -63,7 +63,7 @@ def test_blocks_are_visited_if_a_token_needs_them_and_unmasked_only_if_all_do():
     for _ in range(50):
         lengths = random.choice([1, 7, 64, 130], size=12)
         prefixes = np.array([random.integers(-1, span) for span in range(12)])
-        blocks = TreeBlocks.of(lengths, prefixes, "cpu")
+        blocks = TreeBlocks.of(lengths, prefixes, torch.device("cpu"))
         padding = len(blocks.order) - lengths.sum()
         mask = torch.nn.functional.pad(mask_of(lengths, prefixes), (0, padding, 0, padding))
         assert torch.equal(mask, (blocks.order <= blocks.order[:, None]) & (blocks.order[:, None] < blocks.reach))
