@@ -61,7 +61,7 @@ def peak_mib(length):
     segments = [Segment(each, each > 0, np.zeros(length, np.float32)) for each in ids]
     [batch] = pack([Sample([each], 1.0, 1.0) for each in segments], Packing(10**6))
     query, key, value = (torch.randn(len(batch.token_ids), n, 8, requires_grad=True) for n in (2, 1, 1))
-    attend(query, key, value, Layout.of(batch, "cpu"), None, None).sum().backward()
+    attend(query, key, value, Layout.of(batch, torch.device("cpu")), None, None).sum().backward()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 torch.set_num_threads(1)
