@@ -42,31 +42,32 @@ def main(scratch: str, *command: str) -> int:
         os.read(0, 1)
         over.set()
 
-    for task in (reap, watch_driver):
-        threading.Thread(target=task, daemon=True).start()
+    reaping = threading.Thread(target=reap, daemon=True)
+    reaping.start()
+    threading.Thread(target=watch_driver, daemon=True).start()
     over.wait()
-    _end_descendants(child.pid)
+    _end_descendants(child.pid, reaping)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
     return code if code >= 0 else 128 - code  # A negative code is a signal, which a shell reports this way.
 
 
-def _end_descendants(group: int) -> None:
-    """Asks each descendant once to end, and kills those that are still there after a while."""
+def _end_descendants(group: int, reaping: threading.Thread) -> None:
+    """Asks each descendant once to end, and kills those that are still there after a while.
+
+    `reaping` ends when the kernel says that none is left. psutil misses those whose parent exits while it looks.
+    """
     started = time.monotonic()
     asked: set[psutil.Process] = set()
-    while time.monotonic() < started + _GIVE_UP_AFTER_S:
-        descendants = psutil.Process().children(recursive=True)
-        if not descendants:
-            break
-        for process in descendants:
+    while reaping.is_alive() and time.monotonic() < started + _GIVE_UP_AFTER_S:
+        for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 if time.monotonic() > started + _KILL_AFTER_S:
                     process.kill()
                 elif process not in asked:
                     asked.add(process)
                     process.terminate()
-        time.sleep(0.05)
+        reaping.join(0.05)
     if sys.platform != "linux":  # There orphans are not our descendants, but most are still in the group.
         with suppress(OSError):
             os.killpg(group, signal.SIGKILL)
