@@ -1,5 +1,7 @@
 """The contracts of `tests/contract/` once more, on CUDA and vLLM."""
 
+import os
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from tests.rig.targets import Target
 
 collect_ignore_glob = [] if torch.cuda.device_count() else ["test_*.py"]
 
-
+MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder, on a machine that is offline
 TARGETS = {f"{b}-{p}": Target(b, "torch", "cuda", p) for b in ("torch", "megatron") for p in ("float32", "bfloat16")}
 TARGETS["megatron-kernels"] = Target("megatron", "torch", "cuda", "bfloat16", compiled=True)
 

@@ -3,11 +3,13 @@
 import pytest
 
 import nemo_rl
+from tests.gpu.conftest import MODEL
 
 
 @pytest.mark.slow
 def test_the_agent_recipe_learns_in_async(tmp_path):
     overrides = [
+        f"policy.model_name={MODEL}",
         "policy.backend=megatron",
         "policy.generation.backend=vllm",
         "grpo.max_num_steps=32",

@@ -5,10 +5,10 @@ import os
 import pytest
 
 from nemo_rl.shipped import ROOT
+from tests.gpu.conftest import MODEL
 from tests.rig.judged import check_three_judged_steps, gym_settings
 from tests.rig.launch import Experiment
 
-MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SETTINGS = {
     "env.nemo_gym.venv": os.environ.get("GYM_VENV"),
     "cluster.gpus_per_node": 1,
